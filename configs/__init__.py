@@ -1,0 +1,1 @@
+"""The typed settings and the YAML recipes. Nothing here imports TensorFlow."""

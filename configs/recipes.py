@@ -1,0 +1,80 @@
+"""Reads recipes and overrides into one tree of settings, not yet validated."""
+
+import difflib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from configs import yaml_text
+from configs.errors import InputError, blaming
+
+Tree = dict[str, Any]
+SHIPPED = Path(__file__).parent
+# Maps whose keys are the user's own words. An override replaces them, where it merges sections.
+_WHOLE_VALUES = ("classes", "more_val")
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.name for path in SHIPPED.glob("*.yaml"))
+
+
+def read(recipe: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Tree:
+    """The recipe on top of those it extends, and the `KEY=VALUE` overrides on top of that."""
+    tree = _read_file(_find(str(recipe), Path()), ())
+    for override in overrides:
+        tree = merge(tree, _parse_override(override))
+    return tree
+
+
+def merge(base: Tree, top: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in top.items():
+        below = base.get(key)
+        if isinstance(below, dict) and key not in _WHOLE_VALUES and isinstance(value, dict):
+            value = merge(below, value)
+        merged[key] = value
+    return merged
+
+
+def nested(key: str, value: object) -> Tree:
+    """`nested("a.b", 1)` is `{"a": {"b": 1}}`."""
+    first, _, rest = key.partition(".")
+    return {first: nested(rest, value) if rest else value}
+
+
+def _find(name: str, beside: Path, asker: Path | None = None) -> Path:
+    # A user's `retinanet.yaml` may extend the shipped one of the same name.
+    for path in (beside / Path(name).expanduser(), SHIPPED / name, SHIPPED.parent / name):
+        if path.is_file() and path.resolve() != asker:
+            return path.resolve()
+    nearest = difflib.get_close_matches(name, shipped_recipes(), n=1)
+    raise InputError(
+        (f"{asker} extends '{name}', but there" if asker else f"{name}: there")
+        + " is no such recipe. "
+        + (f"Did you mean {nearest[0]}? " if nearest else "")
+        + f"Give a YAML file, or one of: {', '.join(shipped_recipes())}."
+    )
+
+
+def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Tree:
+    if path in extended_by:
+        raise InputError(f"{path} extends itself by way of {extended_by[-1]}. Break the circle.")
+    with blaming(path, "Correct the YAML.", yaml.YAMLError, RecursionError):
+        tree = yaml_text.loads(path.read_bytes())
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no settings. A recipe is made of `key: value` lines.")
+    if (parent := tree.pop("extends", None)) is None:
+        return tree
+    return merge(_read_file(_find(str(parent), path.parent, path), (*extended_by, path)), tree)
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {override}: write KEY=VALUE, as in train.batch_size=4.")
+    advice = f"The value is read as YAML; to pass it as text, write \"{key}='{text}'\"."
+    with blaming(f"--set {override}", advice, yaml.YAMLError):
+        return nested(key.strip(), yaml_text.loads(text) if text.strip() else "")

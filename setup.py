@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "detection/__init__.py").read_text())[0]
+
+setup(
+    name="detection",
+    version=VERSION,
+    description="Object detection on TensorFlow: from a folder of labelled images to a detector",
+    long_description=(HERE / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11,<3.14",
+    packages=find_packages(include=["configs*", "dataloader*", "detection*", "modeling*"]),
+    package_data={"configs": ["*.yaml"], "detection": ["py.typed"]},
+    entry_points={"console_scripts": ["detection = detection.cli:main"]},
+    install_requires=[
+        # The Model Garden's release fixes those of TensorFlow and Keras 2.
+        "tf-models-official>=2.20,<2.21",
+        "tensorflow>=2.20,<2.21",
+        "tf_keras>=2.20,<2.21",
+        "filelock>=3.13",
+        "hotcoco>=1.3,<2",
+        "huggingface_hub>=0.30",
+        "matplotlib>=3.8",  # for its font
+        "numpy>=1.26",
+        "opencv-python-headless>=4.11",
+        "pillow>=10.1",
+        "pycocotools>=2.0.8",
+        "pydantic>=2.8,<3",
+        "pyyaml>=6",
+        "rich>=13",
+        "safetensors>=0.4",
+        "setuptools<82",  # TensorBoard 2.20 starts with `pkg_resources`, which 82 dropped
+        "typing_extensions>=4.8",
+    ],
+    extras_require={"dev": ["build", "import-linter", "mypy", "pytest", "ruff", "types-PyYAML"]},
+)
