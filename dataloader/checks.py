@@ -1,0 +1,80 @@
+"""Holds labels against their images, and keeps what training can use."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from configs.errors import InputError
+from dataloader import images
+from dataloader.records import DataSet, Object, Problem, Record
+
+# Up to this many bytes of images, all are decoded before training. Beyond, only headers are read.
+_SMALL_SET = 300 * 2**20
+# Labelling tools round, so a box this far past the edge is clipped without a word.
+_EDGE_TOLERANCE = 1.0
+
+
+def checked(data: DataSet) -> DataSet:
+    """The data with true image sizes and sound boxes, and a `Problem` for all that changed."""
+    paths = [record.path for split in data.splits.values() for record in split.records]
+    decode = sum(os.path.getsize(path) for path in paths if os.path.isfile(path)) <= _SMALL_SET
+    splits, problems = {}, list(data.problems)
+    for name, split in data.splits.items():
+        has_masks = any(each.mask for record in split.records for each in record.objects)
+        check = partial(_check, decode=decode, has_masks=has_masks)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            results = list((pool.map if decode else map)(check, split.records))
+        splits[name] = split.with_records([record for record, _ in results if record])
+        problems += [problem for _, found in results for problem in found]
+    return DataSet(data.format, splits, problems)
+
+
+def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None, list[Problem]]:
+    def problem(kind: str, detail: str) -> Problem:
+        return Problem(kind, record.path, f"{record.path}: {detail}")
+
+    if not os.path.isfile(record.path):
+        return None, [problem("missing_image", f"not found, but named by {record.label_file}")]
+    try:
+        height, width, sideways = images.read_header(record.path)
+        if decode:
+            height, width = images.read_image(record.path).shape[:2]
+    except InputError:
+        return None, [problem("unreadable_image", "not an image, or cut short")]
+
+    problems = []
+    if record.height and record.width and (record.height, record.width) != (height, width):
+        sizes = f"labelled as {record.width} x {record.height}, displayed as {width} x {height}"
+        if sideways and (record.height, record.width) == (width, height):
+            return None, [problem("rotated_image", sizes)]
+        problems.append(problem("wrong_size", sizes))
+
+    objects = []
+    for each in record.objects:
+        if isinstance(each.mask, dict) and list(each.mask["size"]) != [height, width]:
+            return None, [problem("mask_size", f"a mask of size {each.mask['size']}")]
+        sound, fault = _sound(each, height, width)
+        if sound and has_masks and not sound.mask and not sound.crowd:
+            fault = fault or "missing_mask"
+        if fault:
+            y0, x0, y1, x1 = each.box
+            problems.append(problem(fault, f"{each.name} at ({x0:g}, {y0:g}, {x1:g}, {y1:g})"))
+        if sound:
+            objects.append(sound)
+    return replace(record, height=height, width=width, objects=tuple(objects)), problems
+
+
+def _sound(each: Object, height: int, width: int) -> tuple[Object | None, str | None]:
+    """The object with its corners in order and inside the image, and the kind of fault it had."""
+    y0, x0, y1, x1 = each.box
+    if 0 <= y0 < y1 <= height and 0 <= x0 < x1 <= width:
+        return each, None
+    ordered = min(y0, y1), min(x0, x1), max(y0, y1), max(x0, x1)
+    box = max(ordered[0], 0), max(ordered[1], 0), min(ordered[2], height), min(ordered[3], width)
+    if box[2] <= box[0] or box[3] <= box[1]:
+        return None, "degenerate_box"
+    if ordered != each.box:
+        return replace(each, box=box), "swapped_corners"
+    overshoot = max(-y0, -x0, y1 - height, x1 - width)
+    return replace(each, box=box), "box_past_edge" if overshoot > _EDGE_TOLERANCE else None

@@ -1,0 +1,117 @@
+"""A data folder, walked once: its files by kind, its images by name, and its split names."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+
+from configs.errors import InputError
+from dataloader import images
+
+_SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "trainval": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def split_named(*names: str) -> str | None:
+    """The split that the last of these names to speak of one names: `instances_val2017` is `val`."""
+    words = re.findall(r"[a-z]+", " ".join(names).lower())
+    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
+
+
+def files_under(root: Path) -> Iterator[Path]:
+    """Every file in a fixed order, but for hidden ones, archive litter and our own run folders."""
+    visited = set()
+    for parent, folders, names in os.walk(root, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited or (
+            parent != str(root) and {"params.yaml", "metrics.jsonl"} <= set(names)
+        ):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+class Folder:
+    """What `--data` points at: a folder, or one annotation file in it."""
+
+    def __init__(self, path: Path, images_dir: Path | None = None) -> None:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder. Check the path to the data.")
+        if images_dir and not images_dir.is_dir():
+            raise InputError(f"{images_dir}: no such folder. Check --images.")
+        self.path = Path(os.path.abspath(path))
+        self.root = self.path if path.is_dir() else self.path.parent
+        self._images_dir = Path(os.path.abspath(images_dir)) if images_dir else None
+        self._files = list(files_under(self.root)) if path.is_dir() else [self.path]
+
+    def files(self, *suffixes: str) -> list[Path]:
+        return [path for path in self._files if path.suffix.lower() in suffixes]
+
+    def split_of(self, path: Path) -> str | None:
+        return split_named(*path.relative_to(self.root).parts)
+
+    def image(self, name: str, label_file: Path, any_suffix: bool = False) -> Path | None:
+        """The image that a label file means by `name`, which may be a path on another machine."""
+        written = PureWindowsPath(name).parts  # takes both kinds of slash
+        if not written:
+            return None
+        if not self._images_dir and not any_suffix:
+            if os.path.isfile(direct := label_file.parent / name):
+                return direct
+        stem = _key(written[-1] if any_suffix else os.path.splitext(written[-1])[0])
+        candidates = self._images_by_stem.get(stem, [])
+        if len(candidates) < 2:
+            return candidates[0] if candidates else None
+
+        split = split_named(*label_file.parts[-3:])
+
+        def fit(path: Path) -> tuple[int, ...]:
+            shared_tail = os.path.commonprefix([path.parts[::-1], written[::-1]])
+            shared_head = os.path.commonprefix([path.parts, label_file.parts])
+            same_split = split is not None and split_named(*path.parts[-3:-1]) == split
+            # VOC keeps a PNG of class colours under each photograph's name.
+            is_photograph = not path.parent.name.startswith("Segmentation")
+            return len(shared_tail), same_split, len(shared_head), is_photograph
+
+        second, best = sorted(candidates, key=fit)[-2:]
+        if fit(second) == fit(best):
+            raise InputError(
+                f"{label_file}: '{name}' could be {best} or {second}. "
+                "Name the images' folder with --images, or remove one of the two."
+            )
+        return best
+
+    @cached_property
+    def _images_by_stem(self) -> dict[str, list[Path]]:
+        if self._images_dir:
+            found = _images(files_under(self._images_dir))
+        else:
+            found = _images(files_under(self.root) if self.path.is_file() else self._files)
+            if not found and self.root.name.lower() in ("annotations", "labels"):
+                found = _images(files_under(self.root.parent))
+        by_stem = defaultdict(list)
+        for path in found:
+            by_stem[_key(path.stem)].append(path)
+        return by_stem
+
+
+def _images(paths: Iterator[Path] | list[Path]) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+
+
+def _key(name: str) -> str:
+    """Windows ignores case, and macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name).casefold()

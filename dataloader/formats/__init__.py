@@ -1,0 +1,7 @@
+"""One module per label format. Each has one function:
+
+    def read(folder: Folder) -> DataSet | None
+
+It returns None where the folder holds nothing of its format, and leaves checking to
+`dataloader.checks`. Every module here is tried, so a new format touches no other file.
+"""

@@ -1,0 +1,187 @@
+"""COCO JSON, as https://cocodataset.org/#format-data describes it."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, NotRequired
+
+from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from configs.errors import InputError, blaming, some_of
+from dataloader import masks
+from dataloader.folder import Folder
+from dataloader.records import DataSet, Id, Object, Problem, Record, Split
+
+
+def _plain_id(value: object) -> object:
+    """An id saved as "7" is the id 7. Any other text, "007" too, stays as it is."""
+    is_number = isinstance(value, str) and value.isdecimal() and str(int(value)) == value
+    return int(str(value)) if is_number else value
+
+
+_Id = Annotated[Id, BeforeValidator(_plain_id)]
+_Box = tuple[float, float, float, float]
+_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class _Rle(TypedDict):
+    size: tuple[int, int]
+    counts: str | list[int]
+
+
+@with_config(_LENIENT)
+class _Image(TypedDict):
+    id: _Id
+    file_name: NotRequired[str]
+    height: NotRequired[int | None]
+    width: NotRequired[int | None]
+
+
+@with_config(_LENIENT)
+class _Category(TypedDict):
+    id: _Id
+    name: str
+
+
+@with_config(_LENIENT)
+class _Annotation(TypedDict):
+    image_id: _Id
+    category_id: _Id
+    bbox: NotRequired[_Box | tuple[()] | None]
+    segmentation: NotRequired[list[list[float]] | list[float] | _Rle | None]
+    area: NotRequired[float | None]
+    iscrowd: NotRequired[bool | None]
+
+
+class _Result(_Annotation):
+    score: float
+
+
+class _File(TypedDict):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: NotRequired[list[_Annotation]]
+
+
+def read(folder: Folder) -> DataSet | None:
+    files: dict[str, list[tuple[Path, Any]]] = defaultdict(list)
+    for path in _candidates(folder):
+        content = _load(path)
+        if isinstance(content, dict) and "images" in content and "annotations" in content:
+            files[folder.split_of(path) or "train"].append((path, content))
+    splits, problems = {}, []
+    for name, ((path, content), *others) in files.items():
+        if others:
+            raise InputError(
+                f"{some_of([path, *(other for other, _ in others)])} could each be the {name} "
+                "labels. Choose by giving the files to --data and --val_data."
+            )
+        splits[name], found = _split(_complete(content, path), path, folder)
+        problems += found
+    return DataSet("coco", splits, problems) if splits else None
+
+
+def read_truth(path: Path) -> dict[str, Any]:
+    """An annotation file as it is, but with its numbers as numbers and its gaps filled."""
+    return _complete(_load(path), path)
+
+
+def read_results(path: Path) -> list[dict[str, Any]]:
+    return _typed(list[_Result], _load(path), path, "result")  # type: ignore[no-any-return]
+
+
+def to_coco(split: Split) -> dict[str, Any]:
+    annotations: list[dict[str, Any]] = []
+    for record in split.records:
+        for each in record.objects:
+            y0, x0, y1, x1 = each.box
+            annotations.append({
+                "id": len(annotations) + 1,
+                "image_id": record.id,
+                "category_id": split.category_ids[each.name],
+                # Rounding gives back the width that was read, to the bit.
+                "bbox": [x0, y0, round(x1 - x0, 8), round(y1 - y0, 8)],
+                "area": (x1 - x0) * (y1 - y0) if each.area is None else each.area,
+                "iscrowd": int(each.crowd),
+                **({"segmentation": each.mask} if each.mask else {}),
+            })  # fmt: skip
+    return {
+        "info": {},
+        "images": [
+            {"id": each.id, "file_name": str(each.path), "height": each.height, "width": each.width}
+            for each in split.records
+        ],
+        "categories": [{"id": id_, "name": name} for name, id_ in split.category_ids.items()],
+        "annotations": annotations,
+    }
+
+
+def _candidates(folder: Folder) -> list[Path]:
+    """The official layout keeps captions and keypoints beside `instances_*.json`."""
+    files = folder.files(".json")
+    if any(path.name.startswith("instances_") for path in files):
+        others = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+        return [path for path in files if not path.name.startswith(others)]
+    return files
+
+
+def _load(path: Path) -> Any:
+    with blaming(path, "It must be whole, valid JSON.", ValueError, RecursionError):
+        return json.loads(path.read_bytes())
+
+
+def _typed(kind: Any, content: Any, path: Path, noun: str) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(str(part) for part in fault["loc"][:3]) or "the top level"
+        raise InputError(
+            f"{path}: at {where}: {fault['msg']}. Give a COCO {noun} file, or correct this one."
+        ) from None
+
+
+def _complete(content: Any, path: Path) -> dict[str, Any]:
+    coco: dict[str, Any] = {"annotations": []} | _typed(_File, content, path, "annotation")
+    for kind in ("images", "categories"):
+        seen = set()
+        for entry in coco[kind]:
+            if entry["id"] in seen:
+                raise InputError(f"{path}: two {kind} have the id {entry['id']!r}. Renumber one.")
+            seen.add(entry["id"])
+    for each in coco["annotations"]:
+        mask = masks.usable(each.pop("segmentation", None))
+        if mask:
+            each["segmentation"] = mask
+        each["bbox"] = list(each.get("bbox") or (masks.bounding_box(mask) if mask else [0.0] * 4))
+        if not each.get("area"):
+            each["area"] = masks.area(mask) if mask else abs(each["bbox"][2] * each["bbox"][3])
+        each["iscrowd"] = bool(each.get("iscrowd"))
+    return coco
+
+
+def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, list[Problem]]:
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    objects: dict[Id, list[Object]] = {image["id"]: [] for image in coco["images"]}
+    problems = []
+    for each in coco["annotations"]:
+        image_id, category_id = each["image_id"], each["category_id"]
+        if image_id not in objects or category_id not in names:
+            what = f"category {category_id!r}" if image_id in objects else f"image {image_id!r}"
+            problems.append(Problem("unknown_id", path, f"{path}: {what} is not declared"))
+            continue
+        x, y, width, height = each["bbox"]
+        box = (y, x, y + height, x + width)
+        mask = each.get("segmentation")
+        objects[image_id].append(
+            Object(names[category_id], box, each["iscrowd"], mask, each["area"])
+        )
+    records = []
+    for image in coco["images"]:
+        name = image.get("file_name", "")
+        found = folder.image(name, path) or folder.root / (name or f"image {image['id']}")
+        size = image.get("height") or 0, image.get("width") or 0
+        records.append(Record(image["id"], found, *size, tuple(objects[image["id"]]), path))
+    # Roboflow declares an unused parent category, at times under its child's name: the later wins.
+    return Split(records, {name: id_ for id_, name in names.items()}), problems

@@ -1,0 +1,105 @@
+"""Pascal VOC: one XML file per image, split by `ImageSets/Main/*.txt` or by folder."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from xml.etree import ElementTree
+
+from configs.errors import InputError, blaming
+from dataloader.folder import Folder, split_named
+from dataloader.records import DataSet, Object, Problem, Record, Split
+
+
+def read(folder: Folder) -> DataSet | None:
+    records = [each for path in folder.files(".xml") if (each := _record(path, folder))]
+    if not records:
+        return None
+    problems: list[Problem] = []
+    splits = _by_list(records, folder, problems) or _by_folder(records, folder)
+    names = sorted({each.name for record in records for each in record.objects})
+    ids: dict[str, int | str] = {name: index + 1 for index, name in enumerate(names)}
+    return DataSet("voc", {name: Split(each, ids) for name, each in splits.items()}, problems)
+
+
+def _record(path: Path, folder: Folder) -> Record | None:
+    with blaming(path, "Correct the XML.", ElementTree.ParseError, ValueError, LookupError):
+        root = ElementTree.parse(path).getroot()
+    if root.tag != "annotation":
+        return None
+    # Files get renamed in pairs, which leaves `filename` stale: the XML's own name comes first.
+    written = (root.findtext("filename") or "").strip()
+    image = (
+        folder.image(path.stem, path, any_suffix=True)
+        or folder.image(written, path)
+        or path.with_suffix(Path(written).suffix or ".jpg")
+    )
+    height, width = (_size(root.findtext(f"size/{side}")) for side in ("height", "width"))
+    objects = tuple(_object(element, path) for element in root.findall("object"))
+    return Record(path.stem, image, height, width, objects, path)
+
+
+def _size(text: str | None) -> int:
+    """0 for anything but a whole number: the image's real size is what counts."""
+    return int(text) if text and text.strip().isdecimal() else 0
+
+
+def _object(element: ElementTree.Element, path: Path) -> Object:
+    name = (element.findtext("name") or "").strip()
+    if not name:
+        raise InputError(f"{path}: an <object> has no <name>. Name its class.")
+    y0, x0, y1, x1 = (_corner(element, tag, path) for tag in ("ymin", "xmin", "ymax", "xmax"))
+    difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
+    return Object(name, (y0, x0, y1, x1), crowd=difficult)
+
+
+def _corner(element: ElementTree.Element, tag: str, path: Path) -> float:
+    text = element.findtext(f"bndbox/{tag}") or ""
+    with blaming(f"{path}: <{tag}>", "Write a number, like 12 or 12.5.", ValueError):
+        if not math.isfinite(value := float(text)):
+            raise ValueError(f"{text} is not finite")
+    return value
+
+
+def _by_list(
+    records: list[Record], folder: Folder, problems: list[Problem]
+) -> dict[str, list[Record]]:
+    """The official lists, of each data set under the folder. `trainval` serves without `train`."""
+    lists = {
+        path: split
+        for path in folder.files(".txt")
+        if path.parent.name.lower() in ("main", "imagesets")
+        and path.stem.isalpha()  # not `cat_train.txt`, which is about one class
+        and (split := split_named(path.stem))
+        and not (path.stem == "trainval" and path.with_stem("train").exists())
+    }
+    by_stem = defaultdict(list)
+    for record in records:
+        by_stem[record.label_file.stem].append(record)
+    splits = defaultdict(list)
+    for path, split in lists.items():
+        home = path.parents[2 if path.parent.name.lower() == "main" else 1]
+        stems = _lines(path)
+        if path.stem == "trainval" and path.with_stem("val").exists():
+            held_out = set(_lines(path.with_stem("val")))
+            stems = [stem for stem in stems if stem not in held_out]
+        for stem in stems:
+            named = by_stem.get(stem) or by_stem.get(Path(stem).stem, [])
+            here = [record for record in named if home in record.label_file.parents]
+            if here:
+                splits[split].append(here[0])
+            else:
+                problems.append(Problem("missing_labels", path, f"{path}: no XML for '{stem}'"))
+    return splits
+
+
+def _lines(path: Path) -> list[str]:
+    with blaming(path, "Save it as UTF-8.", UnicodeError):
+        lines = path.read_text("utf-8-sig").splitlines()
+    return list(dict.fromkeys(line.strip() for line in lines if line.strip()))
+
+
+def _by_folder(records: list[Record], folder: Folder) -> dict[str, list[Record]]:
+    splits = defaultdict(list)
+    for record in records:
+        splits[folder.split_of(record.label_file.parent) or "train"].append(record)
+    return splits

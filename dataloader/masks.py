@@ -1,0 +1,63 @@
+"""COCO's three mask encodings, and masks as small squares cropped to their boxes."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from pycocotools import mask as rle
+
+from dataloader.records import Segmentation
+
+
+def usable(segmentation: Any) -> Segmentation | None:
+    """The segmentation without polygons of under three points; None if nothing is left."""
+    if not segmentation or isinstance(segmentation, dict):
+        return {**segmentation, "size": list(segmentation["size"])} if segmentation else None
+    polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    return [each[: len(each) // 2 * 2] for each in polygons if len(each) >= 6] or None
+
+
+def encoded(mask: Segmentation, height: int, width: int) -> Any:
+    """Compressed RLE. Polygons are drawn on an image of the given size."""
+    if isinstance(mask, list):
+        return rle.merge(rle.frPyObjects(mask, height, width))
+    if isinstance(mask["counts"], list):
+        return rle.frPyObjects(mask, *mask["size"])  # type: ignore[call-overload]
+    return mask
+
+
+def bounding_box(mask: Segmentation) -> list[float]:
+    """x, y, width, height."""
+    if isinstance(mask, dict):
+        return [float(value) for value in rle.toBbox(encoded(mask, *mask["size"]))]
+    points = np.concatenate(mask).reshape(-1, 2)
+    return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()]
+
+
+def area(mask: Segmentation) -> float:
+    x, y, width, height = bounding_box(mask)
+    return float(rle.area(encoded(mask, max(0, int(y + height)) + 2, max(0, int(x + width)) + 2)))
+
+
+def decode(mask: Segmentation, height: int, width: int) -> np.ndarray:
+    """uint8 [height, width], 0 or 1."""
+    return rle.decode(encoded(mask, height, width))
+
+
+def crop(pixels: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:
+    """Samples `box` (y0 x0 y1 x1, in pixel edges) of `pixels` on a [side, side] grid of centres."""
+    y0, x0, y1, x1 = box
+    step_y, step_x = (y1 - y0) / side, (x1 - x0) / side
+    to_source = np.array([[step_x, 0, x0 + step_x / 2 - 0.5], [0, step_y, y0 + step_y / 2 - 0.5]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(
+        pixels, to_source, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
+    )
+
+
+def square(mask: Segmentation, box: np.ndarray, height: int, width: int, side: int) -> np.ndarray:
+    """The mask within its box: uint8 [side, side], 255 where the object is."""
+    y0, x0 = np.floor(box[:2]).astype(int)
+    y1, x1 = np.ceil(box[2:]).astype(int)
+    window = np.ascontiguousarray(decode(mask, height, width)[y0:y1, x0:x1]) * np.uint8(255)
+    return crop(window, box - [y0, x0, y0, x0], side)

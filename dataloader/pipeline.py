@@ -1,0 +1,126 @@
+"""Batches of any kind of example. What comes next is a pure function of (seed, position)."""
+
+import abc
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from configs.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+Batch = dict[str, tf.Tensor]
+
+
+class Examples(abc.ABC):
+    """A source of examples, by row number.
+
+    The pipeline adds two entries to each: `row`, which is -1 where it pads the last batch of an
+    evaluation, and `seed`, int32 [2], for whatever the model samples.
+    """
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def load(self, row: int, rng: np.random.Generator | None) -> Arrays:
+        """One example, augmented by `rng` if there is one. Several threads call this at once."""
+
+    def finish(self, example: Batch) -> Batch:
+        """TensorFlow's part of the work. It may give an entry its static shape."""
+        return example
+
+    def spec(self) -> dict[str, tf.TensorSpec]:
+        """What `load` returns."""
+        arrays = self.load(0, None)
+        return {key: tf.TensorSpec(np.shape(each), each.dtype) for key, each in arrays.items()}
+
+    def truth(self) -> object:
+        """What an evaluator's `reset` is given."""
+        return self
+
+    def name(self, row: int) -> str:
+        """What messages call the example."""
+        return f"example {row}"
+
+
+class Pipeline:
+    """Turns `Examples` into `tf.data` sets of batches with static shapes."""
+
+    def __init__(self, examples: Examples, seed: int = 0) -> None:
+        self.examples = examples
+        self._seed = seed
+        self._order = functools.lru_cache(maxsize=2)(self._shuffled)
+        self._fault: InputError | None = None
+
+    @contextlib.contextmanager
+    def reporting_faults(self) -> Iterator[None]:
+        """tf.data hands an exception on as text. Where a batch is drawn, this gives it back."""
+        try:
+            yield
+        except tf.errors.OpError:
+            if self._fault:
+                raise self._fault from None
+            raise
+
+    def row_at(self, position: int) -> int:
+        """The row that training takes after `position` others. Each epoch takes each row once."""
+        epoch, index = divmod(position, len(self.examples))
+        return int(self._order(epoch)[index])
+
+    def training(self, batch_size: int, position: int = 0) -> tf.data.Dataset:
+        """Augmented batches without end, starting `position` examples into the run."""
+
+        def example(position: int) -> Arrays:
+            rng = np.random.default_rng([self._seed, 1, position])
+            row = self.row_at(position)
+            seed = rng.integers(2**31, size=2, dtype=np.int32)
+            return self.examples.load(row, rng) | {"row": np.array(row, np.int32), "seed": seed}
+
+        return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size)
+
+    def evaluation(self, batch_size: int) -> tf.data.Dataset:
+        """Every example in order and unchanged, padded to whole batches; then the same again."""
+        count = len(self.examples)
+
+        def example(row: int) -> Arrays:
+            return self.examples.load(min(row, count - 1), None) | {
+                "row": np.array(row if row < count else -1, np.int32),
+                "seed": np.array([0, row], np.int32),
+            }
+
+        padded = count + -count % batch_size
+        return self._batches(tf.data.Dataset.range(padded), example, batch_size)
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, 0, epoch]).permutation(len(self.examples))
+
+    def _batches(
+        self, numbers: tf.data.Dataset, example: Callable[[int], Arrays], batch_size: int
+    ) -> tf.data.Dataset:
+        added = {"row": tf.TensorSpec([], tf.int32), "seed": tf.TensorSpec([2], tf.int32)}
+        spec = self.examples.spec() | added
+
+        def on_host(number: np.int64) -> list[np.ndarray]:
+            try:
+                arrays = example(int(number))
+            except InputError as error:
+                self._fault = error
+                raise
+            return [arrays[key] for key in spec]
+
+        def in_graph(number: tf.Tensor) -> Batch:
+            tensors = tf.numpy_function(on_host, [number], [each.dtype for each in spec.values()])
+            named = zip(spec, tensors, strict=True)
+            return self.examples.finish({k: tf.ensure_shape(v, spec[k].shape) for k, v in named})
+
+        # Only for a data set that never ends does tf.distribute keep the batch size static.
+        examples = numbers.repeat().map(
+            tf.autograph.experimental.do_not_convert(in_graph),
+            num_parallel_calls=os.cpu_count(),
+            deterministic=True,
+        )
+        return examples.batch(batch_size, drop_remainder=True).prefetch(2)

@@ -1,0 +1,85 @@
+"""The kinds of fault that a data set can have, and what is done and said about each."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from configs.errors import InputError
+from dataloader.records import DataSet, Problem
+
+log = logging.getLogger("detection")
+
+# Past this share of the images or objects, the cause is the data's layout and not a stray file.
+LARGE_SHARE = 0.25
+A_FEW = 3
+
+
+class Kind(NamedTuple):
+    outcome: str
+    remedy: str
+    costs: Literal["image", "object"] | None = None
+
+
+KINDS = {
+    "missing_image": Kind(
+        "missing images skipped", "Restore them, or name their folder with --images.", "image"
+    ),
+    "unreadable_image": Kind("unreadable images skipped", "Replace them.", "image"),
+    "missing_labels": Kind(
+        "listed images without labels skipped", "Add their label files.", "image"
+    ),
+    "rotated_image": Kind(
+        "images skipped whose labels contradict their EXIF rotation",
+        "Strip the EXIF orientation, or label them as displayed.",
+        "image",
+    ),
+    "mask_size": Kind(
+        "images skipped whose masks have another size", "Export the labels again.", "image"
+    ),
+    "wrong_size": Kind(
+        "images of another size than their labels say",
+        "Boxes are taken as written; if the images were resized, scale the labels too.",
+    ),
+    "unknown_id": Kind(
+        "objects of an undeclared image or category dropped", "Export the labels again.", "object"
+    ),
+    "degenerate_box": Kind(
+        "boxes with no area in the image dropped", "Correct or delete them.", "object"
+    ),
+    "swapped_corners": Kind("boxes with swapped corners put right", "Correct them."),
+    "box_past_edge": Kind("boxes clipped to the image", "Correct them."),
+    "missing_mask": Kind("objects with a box but no mask", "Outline them, to train masks on them."),
+}
+
+
+def summarise(problems: Iterable[Problem]) -> list[str]:
+    """One line per kind, with its count, an example and the remedy."""
+    by_kind = defaultdict(list)
+    for problem in problems:
+        by_kind[problem.kind].append(problem)
+    return [
+        f"{KINDS[kind].outcome.capitalize()}: {len(each)} (such as {each[0].message}). "
+        + KINDS[kind].remedy
+        for kind, each in by_kind.items()
+    ]
+
+
+def report(data: DataSet, strict: bool) -> None:
+    """Warns of the data's problems, or refuses it where they are many or `strict` is set."""
+    records = [record for split in data.splits.values() for record in split.records]
+    kept = {"image": len(records), "object": sum(len(record.objects) for record in records)}
+    for unit, count in kept.items():
+        lost = [problem for problem in data.problems if KINDS[problem.kind].costs == unit]
+        if lost and (not count or too_many(len(lost), len(lost) + count)):
+            total = len(lost) + count
+            raise InputError(f"{len(lost)} of {total} {unit}s are unusable. {summarise(lost)[0]}")
+    lines = summarise(data.problems)
+    if lines and strict:
+        raise InputError(f"input.strict refuses the data. {' '.join(lines)}")
+    for line in lines:
+        log.warning(line)
+
+
+def too_many(faults: int, total: int) -> bool:
+    return faults > max(A_FEW, LARGE_SHARE * total)
