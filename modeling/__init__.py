@@ -1,0 +1,1 @@
+"""Batches to losses and detections: the abstract `Model`, its subclasses and their parts."""

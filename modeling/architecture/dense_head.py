@@ -1,0 +1,80 @@
+"""A head that predicts at every place of every pyramid level, with weights that levels share."""
+
+import math
+from functools import partial
+
+import tensorflow as tf
+import tf_keras
+
+from configs.schema import Params
+from modeling.architecture import layers
+from modeling.architecture.layers import Conv, Features
+
+
+class DenseHead(tf_keras.layers.Layer):
+    """Features to float32 logits [batch, anchors, logits] and box deltas [batch, anchors, 4].
+
+    Anchors run by level, row, column and shape, as in `ops.anchors`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        params: Params,
+        *,
+        num_logits: int,
+        num_convs: int,
+        num_filters: int,
+        share_tower: bool,
+        use_batch_norm: bool = True,
+        separable: bool = False,
+        output_size: int = 3,
+        prior: float = 0.01,  # every score starts here, so the background cannot swamp the loss
+    ) -> None:
+        super().__init__(name=name)
+        norm, shapes = params.norm_activation, params.anchor.per_location
+        normed = params.architecture.levels if use_batch_norm else []
+        conv = partial(Conv, separable=separable)
+
+        def tower(prefix: str) -> list[Conv]:
+            return [
+                conv(
+                    f"{prefix}{index}",
+                    num_filters,
+                    3,
+                    norms=[layers.batch_norm(norm, f"norm{level}") for level in normed],
+                    activation=layers.activation(norm),
+                    initializer=layers.normal(0.01),
+                )
+                for index in range(num_convs)
+            ]
+
+        self.class_tower = tower("conv" if share_tower else "class_conv")
+        self.box_tower = None if share_tower else tower("box_conv")
+        output = partial(conv, size=output_size)
+        bias = math.log(prior / (1 - prior))
+        self.classes = output(
+            "classes", shapes * num_logits, bias=bias, initializer=layers.normal(1e-3)
+        )
+        self.boxes = output("boxes", shapes * 4, initializer=layers.normal(1e-3))
+        self._num_logits = num_logits
+
+    def call(self, features: Features, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+        logits, deltas = [], []
+        for index, level in enumerate(sorted(features)):
+            for_classes = for_boxes = _climb(self.class_tower, features[level], index, training)
+            if self.box_tower is not None:
+                for_boxes = _climb(self.box_tower, features[level], index, training)
+            logits.append(_by_anchor(self.classes(for_classes), self._num_logits))
+            deltas.append(_by_anchor(self.boxes(for_boxes), 4))
+        return tf.concat(logits, axis=1), tf.concat(deltas, axis=1)
+
+
+def _climb(tower: list[Conv], x: tf.Tensor, level_index: int, training: bool) -> tf.Tensor:
+    for conv in tower:
+        x = conv(x, training=training, which_norm=level_index)
+    return x
+
+
+def _by_anchor(x: tf.Tensor, width: int) -> tf.Tensor:
+    return tf.reshape(tf.cast(x, tf.float32), [-1, math.prod(x.shape[1:]) // width, width])

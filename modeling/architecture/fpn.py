@@ -1,0 +1,49 @@
+"""The feature pyramid network (Lin et al., 2017)."""
+
+from functools import partial
+
+import tensorflow as tf
+import tf_keras
+
+from configs.schema import Params
+from modeling.architecture import layers
+from modeling.architecture.layers import Conv, Features
+
+_BACKBONE_TOP = 5
+
+
+class FPN(tf_keras.layers.Layer):
+    """A backbone's features to `min_level` through `max_level`, all with the same channels."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(name="fpn")
+        settings, norm = params.fpn, params.norm_activation
+        levels = params.architecture.levels
+        self._first = levels[0]
+        fed = [level for level in levels if level <= _BACKBONE_TOP]
+        conv = partial(Conv, filters=settings.fpn_feat_dims, separable=settings.use_separable_conv)
+        self.laterals = [conv(f"lateral{level}", size=1) for level in fed]
+        self.smoothers = [conv(f"output{level}", size=3) for level in fed]
+        self.extras = [conv(f"output{level}", size=3, stride=2) for level in levels[len(fed) :]]
+        normed = levels if settings.use_batch_norm else []
+        self.norms = [layers.batch_norm(norm, f"norm{level}") for level in normed]
+        self._activation = layers.activation(norm)
+
+    def call(self, features: Features, training: bool = False) -> Features:
+        pyramid = [conv(features[level]) for level, conv in enumerate(self.laterals, self._first)]
+        for index in reversed(range(len(pyramid) - 1)):
+            pyramid[index] += _doubled(pyramid[index + 1], like=pyramid[index])
+        pyramid = [conv(x) for conv, x in zip(self.smoothers, pyramid, strict=True)]
+        for index, conv in enumerate(self.extras):
+            pyramid.append(conv(self._activation(pyramid[-1]) if index else pyramid[-1]))
+        for index, norm in enumerate(self.norms):
+            pyramid[index] = norm(pyramid[index], training=training)
+        return dict(enumerate(pyramid, self._first))
+
+
+def _doubled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Nearest-neighbour upsampling, cut to the size of `like`, which may be odd."""
+    _, height, width, channels = x.shape
+    rows = tf.reshape(tf.concat([x, x], axis=3), [-1, height, 1, 2 * width * channels])
+    x = tf.reshape(tf.concat([rows, rows], axis=2), [-1, 2 * height, 2 * width, channels])
+    return x if x.shape[1:] == like.shape[1:] else x[:, : like.shape[1], : like.shape[2]]

@@ -1,0 +1,187 @@
+"""The abstract `Model`: what every architecture has in common."""
+
+import abc
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import tensorflow as tf
+import tf_keras
+
+from configs.errors import InputError, some_of
+from configs.schema import Params
+from modeling import learning_rates, optimizers, restoration
+from modeling.metrics.evaluator import Evaluator
+
+TRAIN, EVAL, PREDICT = "train", "eval", "predict"
+
+Tensors = dict[str, tf.Tensor]
+LossFn = Callable[[Tensors, Tensors], Tensors]
+Variables = Sequence[tf.Variable]
+
+
+class Model(abc.ABC):
+    """Holds a network, and wires the settings to all that trains it.
+
+    A subclass writes `build_model`, `build_outputs` and `build_loss_fn`. The methods may be called
+    in any order: `build_model` runs once, when it is first called or `network` is first used, with
+    the model's seed and precision in force.
+
+    In the modes `train` and `eval` the inputs include the truth, and the outputs are fit for the
+    loss function. In `eval` and `predict` they are fit for `post_processing`. The first axis of
+    every output is the batch.
+    """
+
+    params_class: ClassVar[type[Params]] = Params
+    """A subclass with settings of its own names its subclass of `Params` here."""
+
+    def __init__(self, params: Params) -> None:
+        self.params = params
+        asked = params.architecture.asked_precision
+        self.precision = "float32" if asked == "auto" else asked
+        self.use_bfloat16 = self.precision == "bfloat16"
+        self.enable_summary = params.enable_summary
+        self.model_dir = params.model_dir
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "build_model" in vars(cls):
+            cls.build_model = _once(cls.build_model)  # type: ignore[method-assign]
+
+    @abc.abstractmethod
+    def build_model(self, params: Params, mode: str) -> tf_keras.Model:
+        """The Keras model that owns the variables. Every mode shares them."""
+
+    @abc.abstractmethod
+    def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
+        """The forward pass."""
+
+    @abc.abstractmethod
+    def build_loss_fn(self) -> LossFn:
+        """`fn(labels, outputs)` gives named scalars, `total_loss` among them, without L2."""
+
+    @functools.cached_property
+    def network(self) -> tf_keras.Model:
+        """What `build_model` returned."""
+        return self.build_model(self.params, TRAIN)
+
+    def model_outputs(self, inputs: Tensors, mode: str) -> Tensors:
+        self.network  # noqa: B018 - builds it, if nobody has
+        return self.build_outputs(inputs, mode)
+
+    def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
+        """Turns the outputs into what the evaluator takes."""
+        return labels, outputs
+
+    def eval_metrics(self) -> Evaluator:
+        raise NotImplementedError(f"{type(self).__name__} does not define eval_metrics().")
+
+    def blank_inputs(self) -> Tensors:
+        """A batch of one for `predict`. A network that is not built yet is run on it once."""
+        size = self.params.input.size
+        return {
+            "images": tf.zeros([1, *size, 3], tf.uint8),
+            "image_size": tf.constant([size], tf.float32),
+            "scale": tf.ones([1, 2]),
+        }
+
+    @functools.cached_property
+    def learning_rate(self) -> learning_rates.Schedule:
+        train = self.params.train
+        return learning_rates.learning_rate_generator(train.total_steps, train.learning_rate)
+
+    def build_optimizer(self) -> tf_keras.optimizers.Optimizer:
+        return optimizers.build_optimizer(self.params.train, self.learning_rate)
+
+    def make_filter_trainable_variables_fn(self) -> Callable[[Variables], list[tf.Variable]]:
+        """`fn(variables)` gives those that `train.frozen_variable_prefix` does not match."""
+        pattern = self.params.train.frozen_variable_prefix
+
+        def not_frozen(variables: Variables) -> list[tf.Variable]:
+            frozen = matching(variables, pattern, "train.frozen_variable_prefix") if pattern else []
+            ids = {id(variable) for variable in frozen}
+            return [variable for variable in variables if id(variable) not in ids]
+
+        return not_frozen
+
+    def weight_decay_loss(self, variables: Variables) -> tf.Tensor:
+        """`train.l2_weight_decay` times the sum of half the squares of the regularised weights."""
+        train = self.params.train
+        if (pattern := train.regularization_variable_regex) is not None:
+            variables = matching(variables, pattern, "train.regularization_variable_regex")
+        if not train.l2_weight_decay or not variables:
+            return tf.zeros([])
+        return train.l2_weight_decay * tf.add_n([tf.nn.l2_loss(each) for each in variables])
+
+    def make_restore_checkpoint_fn(self) -> Callable[[tf_keras.Model], restoration.Report]:
+        """`fn(keras_model)` restores what `train.checkpoint` names, and reports on it."""
+        return lambda network: restoration.restore(network, self.params, self.class_layers())
+
+    def class_layers(self) -> dict[str, restoration.ClassAxis]:
+        """The layers with outputs per class, by name, for fine-tuning on other classes."""
+        return {}
+
+
+def matching(variables: Variables, pattern: str, key: str) -> list[tf.Variable]:
+    """The variables whose names `re.match` the pattern of the setting `key`; never none."""
+    found = [variable for variable in variables if re.match(pattern, variable.name)]
+    if not found:
+        names = [variable.name for variable in variables]
+        raise InputError(
+            f"{key}: '{pattern}' matches no variable. It is matched from the start of names like "
+            f"{some_of(names[:: max(1, len(names) // 6)], 8)}."
+        )
+    return found
+
+
+def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
+    """Weights are stored and restored under these names."""
+    named: dict[str, tf.Variable] = {}
+    for variable in network.variables:
+        if named.setdefault(variable.name, variable) is not variable:
+            raise InputError(f"Two variables are named {variable.name}. Name their layers apart.")
+    return named
+
+
+def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.Model]:
+    @functools.wraps(build_model)
+    def build(self: Model, params: Params | None = None, mode: str = TRAIN) -> tf_keras.Model:
+        if "network" in vars(self):
+            return self.network
+        if type(self).build_model is not build:  # a subclass extends it, and has set the scene
+            return build_model(self, params or self.params, mode)
+        outer_policy = tf_keras.mixed_precision.global_policy()
+        policy = "float32" if self.precision == "float32" else f"mixed_{self.precision}"
+        tf_keras.mixed_precision.set_global_policy(policy)
+        tf_keras.backend.reset_uids()  # unnamed layers are numbered alike in every model
+        tf_keras.utils.set_random_seed(self.params.seed)
+        try:
+            with tf.init_scope():
+                self.network = _keras_2(build_model(self, params or self.params, mode), self)
+                if not self.network.built:
+                    self.model_outputs(self.blank_inputs(), PREDICT)
+                    self.network.built = True
+        finally:
+            tf_keras.mixed_precision.set_global_policy(outer_policy)
+        return self.network
+
+    return build
+
+
+def _keras_2(network: object, owner: Model) -> tf_keras.Model:
+    """Keras 2 would pass over the variables of a Keras 3 layer, which then never train."""
+    parts = [network]
+    if isinstance(network, tf_keras.Model):
+        for holder in (owner, network, *network.submodules):
+            for value in vars(holder).values():
+                parts += value if isinstance(value, list | tuple) else [value]
+    for part in parts:
+        if any(kind.__module__.startswith("keras.") for kind in type(part).__mro__):
+            raise InputError(
+                f"{type(owner).__name__} uses {type(part).__name__} from Keras 3 (`keras` or "
+                "`tf.keras`). Import `tf_keras` and take every layer from there."
+            )
+    if not isinstance(network, tf_keras.Model):
+        raise InputError(f"{type(owner).__name__}.build_model must return a tf_keras.Model.")
+    return network

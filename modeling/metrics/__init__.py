@@ -1,0 +1,1 @@
+"""Evaluators. Nothing here imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""Pure functions on boxes and features: batched, of static shape, and fit for XLA."""

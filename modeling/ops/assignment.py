@@ -1,0 +1,134 @@
+"""Decides which object, if any, each anchor or region is to find.
+
+`labels` holds boxes [batch, objects, 4], and valid and crowd, bool [batch, objects].
+Matrices are [batch, objects, anchors].
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from modeling.ops import boxes as box_ops
+from modeling.ops.anchors import Anchors
+
+Labels = dict[str, tf.Tensor]
+_RESCUE_CHOICES = 4
+
+
+class Matches(NamedTuple):
+    """Each is [batch, anchors]. An anchor that is neither positive nor negative is ignored."""
+
+    index: tf.Tensor  # of the object; it means nothing unless the anchor is positive
+    positive: tf.Tensor
+    negative: tf.Tensor
+
+    def take(self, per_object: tf.Tensor) -> tf.Tensor:
+        """[batch, objects, ...] to [batch, anchors, ...]."""
+        return tf.gather(per_object, self.index, batch_dims=1)
+
+
+def match_by_iou(
+    anchors: tf.Tensor,
+    labels: Labels,
+    positive_from: float,
+    negative_below: float,
+    negative_from: float = 0.0,
+    rescue: bool = True,
+) -> Matches:
+    """The rule of Faster R-CNN and RetinaNet. anchors: [anchors, 4] or [batch, anchors, 4]."""
+    iou, on_crowd = _overlaps(anchors, labels)
+    index, best = _best_object(iou)
+    positive = (best >= positive_from) & (best > 0)
+    negative = (best < negative_below) & (best >= negative_from) & ~positive & ~on_crowd
+    matches = Matches(index, positive, negative)
+    none_held = tf.fill(tf.shape(labels["valid"]), -1)
+    return _rescue(matches, iou, labels["valid"], none_held) if rescue else matches
+
+
+def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
+    """Adaptive training sample selection (Zhang et al., 2020).
+
+    An object's candidates are the anchors of its `top_k` nearest places on each level. Those with
+    their centre in it, and an IoU of at least the candidates' mean plus deviation, are positive.
+    """
+    iou, on_crowd = _overlaps(anchors.boxes, labels)
+    y, x = ((anchors.boxes[:, axis] + anchors.boxes[:, axis + 2]) / 2 for axis in (0, 1))
+    centre, size = box_ops.centre_and_size(labels["boxes"])
+    dy, dx = y - centre[..., :1], x - centre[..., 1:]
+    nearness = -(dy * dy + dx * dx)
+
+    nearest, start = [], 0
+    for level in tf.split(nearness, anchors.per_level, axis=-1):
+        count = min(top_k * anchors.per_location, level.shape[-1])
+        nearest.append(start + tf.math.top_k(level, count).indices)
+        start += level.shape[-1]
+    candidates = tf.concat(nearest, axis=-1)  # [batch, objects, candidates]
+
+    overlap = tf.gather(iou, candidates, batch_dims=2)
+    mean, variance = tf.nn.moments(overlap, axes=[-1], keepdims=True)
+    inside = (2 * tf.abs(tf.gather(y, candidates) - centre[..., :1]) < size[..., :1]) & (
+        2 * tf.abs(tf.gather(x, candidates) - centre[..., 1:]) < size[..., 1:]
+    )
+    # The margin keeps a tie, which is usual among anchors of one size, from going by rounding.
+    chosen = inside & (overlap >= (mean + tf.sqrt(variance)) * (1 - 1e-4))
+    index, best = _best_claim(candidates, tf.where(chosen, overlap, 0.0), len(anchors.boxes))
+    matches = Matches(index, best > 0, (best <= 0) & ~on_crowd)
+
+    owner = tf.gather(index, candidates, batch_dims=1)
+    won = chosen & (owner == tf.range(iou.shape[1])[:, None]) & (overlap > 0)
+    held = tf.reduce_max(tf.where(won, candidates, -1), axis=-1)
+    return _rescue(matches, nearness[..., : anchors.per_level[0]], labels["valid"], held)
+
+
+def _overlaps(anchors: tf.Tensor, labels: Labels) -> tuple[tf.Tensor, tf.Tensor]:
+    """The IoU matrix, 0 for all but valid objects, and which anchors lie on a crowd."""
+    objects, anchors = labels["boxes"][:, :, None], tf.expand_dims(anchors, -3)
+    shared = box_ops.intersection(objects, anchors)
+    object_area, anchor_area = box_ops.area(objects), box_ops.area(anchors)
+    union = object_area + 1e-8 + anchor_area - shared
+    iou = shared / union * tf.cast(labels["valid"][..., None], tf.float32)
+    mostly_shared = 2 * shared > tf.minimum(object_area, anchor_area)
+    return iou, tf.reduce_any(mostly_shared & labels["crowd"][..., None], axis=1)
+
+
+def _best_object(iou: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.argmax(iou, axis=1, output_type=tf.int32), tf.reduce_max(iou, axis=1)
+
+
+def _best_claim(
+    wanted: tf.Tensor, strength: tf.Tensor, anchors: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each anchor, the object with the strongest claim to it, and that strength or else 0.
+
+    wanted, strength: [batch, objects, claims], anchor numbers and how much each is wanted.
+    """
+    batch, objects = tf.shape(wanted)[0], wanted.shape[1]
+    slots = wanted + anchors * tf.range(batch)[:, None, None]
+    best = tf.nn.relu(tf.math.unsorted_segment_max(strength, slots, batch * anchors))
+    winners = tf.where(strength >= tf.gather(best, slots), tf.range(objects)[:, None], 0)
+    index = tf.maximum(tf.math.unsorted_segment_max(winners, slots, batch * anchors), 0)
+    return tf.reshape(index, [-1, anchors]), tf.reshape(best, [-1, anchors])
+
+
+def _rescue(matches: Matches, liking: tf.Tensor, valid: tf.Tensor, held: tf.Tensor) -> Matches:
+    """Gives every object an anchor, so that the small and thin ones train too.
+
+    held: [batch, objects], an anchor that the object has already, or -1. The others get the one
+    they like best; where several like the same one, all but the first go on to their next choice.
+    """
+    objects, anchors = valid.shape[1], matches.index.shape[1]
+    choices = tf.math.top_k(liking, min(_RESCUE_CHOICES, liking.shape[-1])).indices
+    earlier = tf.range(objects)[:, None] > tf.range(objects)
+    for choice in tf.unstack(choices, axis=-1):
+        asking = valid & (held < 0)
+        taken = choice[:, :, None] == held[:, None]
+        contested = (choice[:, :, None] == choice[:, None]) & asking[:, None] & earlier
+        held = tf.where(asking & ~tf.reduce_any(taken | contested, axis=2), choice, held)
+    claims = tf.maximum(held, 0)[..., None], tf.cast(held >= 0, tf.float32)[..., None]
+    index, strength = _best_claim(*claims, anchors)
+    forced = strength > 0
+    return Matches(
+        tf.where(forced, index, matches.index),
+        matches.positive | forced,
+        matches.negative & ~forced,
+    )

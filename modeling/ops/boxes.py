@@ -1,0 +1,61 @@
+"""Box arithmetic. A box is y0 x0 y1 x1 on the last axis; all other axes broadcast."""
+
+import math
+
+import tensorflow as tf
+
+_TINY = 1e-8
+_MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps an untrained head's `exp` finite
+
+
+def area(boxes: tf.Tensor) -> tf.Tensor:
+    y0, x0, y1, x1 = tf.unstack(boxes, axis=-1)
+    return (y1 - y0) * (x1 - x0)
+
+
+def centre_and_size(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    low, high = tf.split(boxes, 2, axis=-1)
+    return (low + high) / 2, high - low
+
+
+def intersection(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    ay0, ax0, ay1, ax1 = tf.unstack(a, axis=-1)
+    by0, bx0, by1, bx1 = tf.unstack(b, axis=-1)
+    height = tf.nn.relu(tf.minimum(ay1, by1) - tf.maximum(ay0, by0))
+    width = tf.nn.relu(tf.minimum(ax1, bx1) - tf.maximum(ax0, bx0))
+    return height * width
+
+
+def iou(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    shared = intersection(a, b)
+    return shared / (area(a) + _TINY + area(b) - shared)
+
+
+def giou(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """IoU, less the share of the enclosing box that neither covers (Rezatofighi et al., 2019)."""
+    shared = intersection(a, b)
+    union = area(a) + _TINY + area(b) - shared
+    corners = tf.minimum(a[..., :2], b[..., :2]), tf.maximum(a[..., 2:], b[..., 2:])
+    enclosing = area(tf.concat(corners, axis=-1)) + _TINY
+    return shared / union - (enclosing - union) / enclosing
+
+
+def encode(boxes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
+    """Deltas dy dx dh dw: the centre's shift in anchor sides, and the log of the growth."""
+    centre, size = centre_and_size(boxes)
+    anchor_centre, anchor_size = centre_and_size(anchors)
+    size, anchor_size = tf.maximum(size, 1e-3), tf.maximum(anchor_size, 1e-3)  # padding has none
+    return tf.concat([(centre - anchor_centre) / anchor_size, tf.math.log(size / anchor_size)], -1)
+
+
+def decode(deltas: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
+    shift, log_growth = tf.split(deltas, 2, axis=-1)
+    anchor_centre, anchor_size = centre_and_size(anchors)
+    centre = anchor_centre + shift * anchor_size
+    half = anchor_size * tf.exp(tf.minimum(log_growth, _MAX_LOG_GROWTH)) / 2
+    return tf.concat([centre - half, centre + half], axis=-1)
+
+
+def clip(boxes: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
+    """boxes: [batch, n, 4]; image_size: [batch, 2]."""
+    return tf.minimum(tf.nn.relu(boxes), tf.tile(image_size, [1, 2])[:, None])

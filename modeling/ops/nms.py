@@ -1,0 +1,75 @@
+"""Non-maximum suppression."""
+
+import tensorflow as tf
+
+from configs.schema import Postprocess
+from configs.section import resolved
+from modeling.ops import boxes as box_ops
+
+
+def suppress(
+    boxes: tf.Tensor,
+    scores: tf.Tensor,
+    groups: tf.Tensor,
+    limit: int,
+    iou_threshold: float,
+    score_threshold: float,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Greedy NMS within each group. boxes: [batch, n, 4], not negative; scores, groups: [batch, n].
+
+    Returns the survivors' indices by falling score, [batch, limit], and which of them are real.
+    """
+    # Moved apart like this, boxes of two groups never overlap, so one call serves all.
+    reach = tf.reduce_max(boxes, axis=[1, 2], keepdims=True) + 1
+    apart = boxes + tf.cast(groups, tf.float32)[..., None] * reach
+    most = min(limit, scores.shape[1])
+
+    def one_image(image: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        # Only this form, with padded output, means the same in XLA, LiteRT and ONNX.
+        indices, count = tf.raw_ops.NonMaxSuppressionV4(
+            boxes=image[0],
+            scores=image[1],
+            max_output_size=most,
+            iou_threshold=iou_threshold,
+            score_threshold=score_threshold,
+            pad_to_max_output_size=True,
+        )
+        return indices, count
+
+    signature = tf.TensorSpec([most], tf.int32), tf.TensorSpec([], tf.int32)
+    indices, counts = tf.map_fn(one_image, (apart, scores), fn_output_signature=signature)
+    real = tf.range(limit) < counts[:, None]
+    return tf.where(real, tf.pad(indices, [[0, 0], [0, limit - most]]), 0), real
+
+
+def detect(
+    boxes: tf.Tensor, scores: tf.Tensor, image_size: tf.Tensor, settings: Postprocess
+) -> dict[str, tf.Tensor]:
+    """Picks the detections from a detector's scored boxes.
+
+    boxes: [batch, n, 4], or [batch, n, classes, 4] with a box for each class
+    scores: [batch, n, classes], without the background
+
+    Returns, by falling score and padded with zeros to `max_total_size`: boxes, scores, classes
+    (from 1), and num_detections [batch].
+    """
+    _, count, num_classes = scores.shape
+    flat = tf.reshape(scores, [-1, count * num_classes])
+    scores, pairs = tf.math.top_k(flat, min(settings.pre_nms_num_boxes, count * num_classes))
+    classes = pairs % num_classes
+    if boxes.shape.rank == 4:
+        boxes = tf.gather(tf.reshape(boxes, [-1, count * num_classes, 4]), pairs, batch_dims=1)
+    else:
+        boxes = tf.gather(boxes, pairs // num_classes, batch_dims=1)
+    boxes = box_ops.clip(boxes, image_size)
+    scores = tf.where(box_ops.area(boxes) > 0, scores, 0.0)  # such as those on the padding
+
+    limit: int = resolved(settings.max_total_size, "postprocess.max_total_size")
+    thresholds = settings.nms_iou_threshold, settings.score_threshold
+    kept, real = suppress(boxes, scores, classes, limit, *thresholds)
+    return {
+        "boxes": tf.where(real[..., None], tf.gather(boxes, kept, batch_dims=1), 0.0),
+        "scores": tf.where(real, tf.gather(scores, kept, batch_dims=1), 0.0),
+        "classes": tf.where(real, tf.gather(classes, kept, batch_dims=1) + 1, 0),
+        "num_detections": tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
+    }

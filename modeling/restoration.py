@@ -1,0 +1,143 @@
+"""Restores a network's variables from pretrained weights, by name."""
+
+import logging
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from configs.errors import InputError, some_of
+from configs.schema import Params
+from modeling import weight_sources
+
+log = logging.getLogger("detection")
+
+
+class ClassAxis(NamedTuple):
+    """The last axis of a layer's `kernel` and `bias` is [anything, classes, `width`], flattened."""
+
+    background: bool  # whether class 0 has a place
+    width: int = 1
+
+
+@dataclass
+class Report:
+    """Variable names, by what became of them."""
+
+    restored: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # by `skip_checkpoint_variables`
+    missing: list[str] = field(default_factory=list)  # not in the checkpoint
+
+
+def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, ClassAxis]) -> Report:
+    """Nothing is assigned unless everything fits."""
+    settings = params.train.checkpoint
+    if not settings.path:
+        return Report(missing=[variable.name for variable in network.variables])
+    weights = weight_sources.read(params)
+    by_ending = defaultdict(list)
+    for name, array in weights.arrays:
+        parts = name.removesuffix(":0").split("/")
+        for start in range(len(parts)):
+            by_ending["/".join(parts[start:])].append((name, array))
+
+    prefix, skip = settings.prefix.rstrip("/") + "/", settings.skip_checkpoint_variables
+    report, assignments = Report(), []
+    for variable in network.variables:
+        name = variable.name.removesuffix(":0")
+        matches = by_ending.get(name.removeprefix(prefix), [])
+        if skip and re.match(skip, variable.name):
+            report.skipped.append(variable.name)
+        elif not matches:
+            report.missing.append(variable.name)
+        elif len(matches) > 1:
+            raise InputError(
+                f"{weights.origin}: {name} matches both {matches[0][0]} and {matches[1][0]}. "
+                "Shorten train.checkpoint.prefix, or skip it with skip_checkpoint_variables."
+            )
+        else:
+            array = matches[0][1]
+            layer, _, leaf = name.rpartition("/")
+            if weights.class_names and layer in class_layers and leaf in ("kernel", "bias"):
+                classes = weights.class_names, params.input.class_names
+                array = _realigned(array, variable.numpy(), *classes, class_layers[layer])
+            assignments.append((variable, _fitting(array, variable, weights.origin)))
+            report.restored.append(variable.name)
+
+    _refuse_the_vacuous(report, weights, skip)
+    for variable, array in assignments:
+        variable.assign(array)
+    _tell(report, weights, params)
+    return report
+
+
+def _fitting(array: np.ndarray, variable: tf.Variable, origin: str) -> np.ndarray:
+    if variable.shape != array.shape:
+        raise InputError(
+            f"{origin}: {variable.name} has the shape {array.shape} there and {variable.shape} "
+            "here. Use the architecture that the weights were made for, or leave it out with "
+            "train.checkpoint.skip_checkpoint_variables."
+        )
+    return array.astype(variable.dtype.as_numpy_dtype)
+
+
+def _realigned(
+    stored: np.ndarray, fresh: np.ndarray, old: list[str], new: list[str], axis: ClassAxis
+) -> np.ndarray:
+    """`fresh`, with the stored weights of the background and of every class of the same name."""
+    first = int(axis.background)
+    groups = fresh.shape[-1] // ((first + len(new)) * axis.width)
+    if stored.shape != (*fresh.shape[:-1], groups * (first + len(old)) * axis.width):
+        return stored  # more than the classes differs, which the check of shapes reports
+    source = stored.reshape(-1, first + len(old), axis.width)
+    result = fresh.reshape(-1, first + len(new), axis.width).copy()
+    result[:, :first] = source[:, :first]
+    for index, name in enumerate(new):
+        if name in old:
+            result[:, first + index] = source[:, first + old.index(name)]
+    return result.reshape(fresh.shape)
+
+
+def _refuse_the_vacuous(report: Report, weights: weight_sources.Weights, skip: str | None) -> None:
+    if skip and not report.skipped:
+        raise InputError(
+            f"train.checkpoint.skip_checkpoint_variables: '{skip}' matches no variable. It is "
+            f"matched from the start of names like {some_of(report.restored + report.missing)}."
+        )
+    if not report.restored:
+        raise InputError(
+            f"{weights.origin} restores no variable. Its names are like "
+            f"{some_of((name for name, _ in weights.arrays), 3)}, and ours like "
+            f"{some_of(report.missing + report.skipped, 3)}. Check train.checkpoint.prefix."
+        )
+
+
+def _tell(report: Report, weights: weight_sources.Weights, params: Params) -> None:
+    line = f"Restored {len(report.restored)} variables from {weights.origin}"
+    for names, fate in ((report.skipped, "skipped"), (report.missing, "missing there")):
+        if names:
+            line += f"; {len(names)} {fate} ({some_of(_outermost(names, report.restored))})"
+    log.info(line)
+    if (old := weights.class_names) and old != (new := params.input.class_names):
+        fates = {
+            "kept": [name for name in new if name in old],
+            "dropped": [name for name in old if name not in new],
+            "new": [name for name in new if name not in old],
+        }
+        lists = (f"{fate}: {', '.join(names) or 'none'}" for fate, names in fates.items())
+        log.info("Classes %s", "; ".join(lists))
+
+
+def _outermost(names: list[str], others: list[str]) -> list[str]:
+    """Shortens each name to the widest scope that holds none of `others`."""
+
+    def scopes(name: str) -> list[str]:
+        return [name[: found.end()] for found in re.finditer(r"/|$", name)]
+
+    taken = {scope for name in others for scope in scopes(name)}
+    widest = (next((each for each in scopes(name) if each not in taken), name) for name in names)
+    return list(dict.fromkeys(widest))
