@@ -1,0 +1,127 @@
+"""Puts a run together: the model under its strategy, the pipelines, the hooks and the executor."""
+
+import logging
+from collections.abc import Sequence
+
+from configs.errors import some_of
+from configs.schema import Params
+from dataloader.labelled_images import LabelledImages
+from dataloader.pipeline import Pipeline
+from detection import hardware, resolution, settings, timing
+from detection.checkpoints import State
+from detection.executor import Executor
+from detection.hooks.average import MovingAverage
+from detection.hooks.base import Hook
+from detection.hooks.best import EarlyStopping, KeepBest
+from detection.hooks.evaluate import Evaluate
+from detection.hooks.faults import NonFiniteGuard, SaveOnSignal
+from detection.hooks.journal import Journal, LogLosses
+from detection.hooks.pictures import Pictures
+from detection.hooks.progress import ProgressBar
+from detection.hooks.save import Save
+from detection.hooks.tensorboard import Histograms, Profile, TensorBoard
+from detection.hooks.unfreeze import Unfreeze
+from detection.run_folder import RunFolder
+from detection.splits import Splits
+from modeling.base_model import TRAIN, Model
+from modeling.restoration import Report
+
+log = logging.getLogger("detection")
+
+
+class Assembly:
+    """Takes settings that the data has resolved, and resolves the rest into `params`."""
+
+    def __init__(
+        self, params: Params, splits: Splits, folder: RunFolder, state: State | None
+    ) -> None:
+        params = hardware.resolve(params)
+        self._splits, self._folder, self._state = splits, folder, state
+        self._strategy = hardware.build_strategy(params)
+        self.data = splits.fingerprint()
+        cache = params.input.cache_megabytes * 2**20
+        self._train = Pipeline(LabelledImages(splits.train, params, cache), params.seed)
+        self._evaluated = {
+            name: Pipeline(LabelledImages(split, params))
+            for name, split in splits.evaluated.items()
+        }
+        self._asked_length = params.train.total_steps
+        steps = resolution.length_in_steps(params)
+        if state and state.values["asked_length"] == self._asked_length and isinstance(steps, str):
+            steps = state.values["params"]["train"]["total_steps"]
+        if isinstance(steps, str):
+            model, _ = self._model(resolution.with_lengths(params, 10**6), quiet=True)
+            trial = Executor(model, self._strategy, self._train, [], folder)
+            steps = timing.steps_in_time(params, trial, list(self._evaluated.values()))
+        self.params = resolution.with_lengths(params, steps)
+
+    def executor(self, own_hooks: Sequence[Hook]) -> Executor:
+        params = self.params
+        model, restored = self._model(params)
+        identity = {"data": self.data, "asked_length": self._asked_length}
+        hooks = self._hooks(own_hooks)
+        executor = Executor(model, self._strategy, self._train, hooks, self._folder, identity)
+        if self._state:
+            executor.set_state(self._state)
+        else:
+            _warn_of_a_poor_start(executor, restored)
+        height, width = params.input.size
+        log.info(
+            "Training %s for %d steps (%.1f epochs) of %d images at %d x %d, on %s, in %s",
+            *(type(model).__name__, params.train.total_steps),
+            int(params.train.total_steps) / params.train.steps_per_epoch,
+            *(params.train.samples_per_step, width, height),
+            *(hardware.describe(params, self._strategy), self._folder.path),
+        )
+        return executor
+
+    def _model(self, params: Params, quiet: bool = False) -> tuple[Model, Report]:
+        model = settings.model_class(params.type)(params)
+        with self._strategy.scope():
+            network = model.build_model(params, TRAIN)
+        if self._state:
+            return model, Report()
+        level = log.level
+        log.setLevel(logging.WARNING if quiet else level)
+        try:
+            return model, model.make_restore_checkpoint_fn()(network)
+        finally:
+            log.setLevel(level)
+
+    def _hooks(self, own_hooks: Sequence[Hook]) -> list[Hook]:
+        """In the order of their turns."""
+        params = self.params
+        evaluate = Evaluate(params.eval.every, self._evaluated)
+        hooks = [SaveOnSignal(), NonFiniteGuard(), Journal(), ProgressBar()]
+        if params.train.ema_decay:
+            hooks.append(MovingAverage(params.train.ema_decay))
+        if params.train.unfreeze:
+            hooks.append(Unfreeze(params.train.unfreeze))
+        hooks += [LogLosses(params.train.log_every), evaluate]
+        if params.enable_summary:
+            board = TensorBoard()
+            hooks += [
+                board,
+                Pictures(board, evaluate),
+                Histograms(params.summary.histograms_every, board),
+            ]
+        if params.summary.profile_steps:
+            hooks.append(Profile(*params.summary.profile_steps))
+        if params.eval.keep_best:
+            hooks.append(EarlyStopping(params.eval.keep_best[0], params.eval.early_stopping))
+        keep = KeepBest(params.eval.keep_best, evaluate, self._splits.train.category_ids)
+        return [*hooks, *own_hooks, keep, Save(params.train.checkpoint_every)]
+
+
+def _warn_of_a_poor_start(executor: Executor, report: Report | None) -> None:
+    train = executor.params.train
+    fresh = set(report.missing + report.skipped) if report else set()
+    frozen = [each.name for each in executor.train_step.freezer.frozen_at_first]
+    if names := [name for name in frozen if name in fresh]:
+        log.warning(
+            "%d variables are frozen at random values, such as %s. To train them, narrow "
+            "train.frozen_variable_prefix or set it to ''.",
+            *(len(names), some_of(names[:1])),
+        )
+    if int(train.learning_rate.warmup_steps) > int(train.total_steps):
+        log.warning("The run ends within its warm-up. Lower train.learning_rate.warmup_steps.")

@@ -1,0 +1,157 @@
+"""What each command does. Each checks its input before it imports what is slow to load."""
+
+import logging
+import os
+import shlex
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from configs import validation
+from configs.errors import InputError, blaming
+from detection import files, settings, terminal
+
+log = logging.getLogger("detection")
+
+
+def run_train(args: Namespace) -> None:
+    params = settings.load_params(args.config, args.overrides)
+
+    from detection.training import train
+
+    run = train(
+        params,
+        args.data,
+        args.model_dir,
+        val_data=args.val_data,
+        images=args.images,
+        minutes=args.minutes,
+        resume_from=args.resume_from,
+    )
+    print(f"\n{terminal.metrics_table(run.metrics)}\n")
+    print(f"Stopped at step {run.last_step}: {run.stop_reason}.")
+    criteria = run.params.eval.keep_best
+    why = f"the best by {criteria[0].metric}" if any(run.model_dir.glob("best/*")) else "the last"
+    print(f"{run.model_dir / 'model'} is that of step {run.metrics['step']}, {why}. Next:")
+    images = "IMAGE_OR_FOLDER" if run.params.data.path else str(run.model_dir / "demo_data" / "val")
+    trust = [] if run.params.type in settings.BUILT_IN else ["--trust"]
+    out = str(run.model_dir / "detected")
+    print(
+        "  "
+        + shlex.join(["detection", "predict", str(run.model_dir), images, "--out", out, *trust])
+    )
+
+
+def run_eval(args: Namespace) -> None:
+    from dataloader.folder import split_named
+    from detection import splits
+    from modeling import model_folder
+
+    model_folder.require(args.model)
+    data = splits.open_data(args.data, args.images, strict=False)
+    name = args.split and (split_named(args.split) or args.split)
+    split = splits.for_evaluation(data, args.data, name)
+    name = next(each for each in data.splits if data.splits[each] is split)
+    log.info("Evaluating on %d images (%s).", len(split.records), name)
+
+    from detection.predictor import load
+
+    evaluation = load(args.model, args.trust).evaluate(split)
+    if args.out:
+        _write(Path(args.out), evaluation.predictions)
+    _print_metrics(evaluation.metrics, args.json)
+
+
+def run_score(args: Namespace) -> None:
+    from detection.scoring import score
+
+    _print_metrics(score(args.truth, args.results), args.json)
+
+
+def run_predict(args: Namespace) -> None:
+    from dataloader.images import read_image
+    from detection import drawing
+    from modeling import model_folder
+    from modeling.detections import DEFAULT_MIN_SCORE
+
+    min_score = DEFAULT_MIN_SCORE if args.min_score is None else args.min_score
+    if not 0 <= min_score <= 1:
+        raise InputError(f"--min_score cannot be {min_score}: scores lie from 0 to 1.")
+    model_folder.require(args.model)
+    out = Path(args.out)
+    images = _images_by_name([Path(each) for each in args.images], out)
+
+    from detection.predictor import load
+
+    predictor, results, done = load(args.model, args.trust), [], 0
+    for name, path in images.items():
+        try:
+            pixels = read_image(path)
+        except InputError as error:
+            log.warning("Skipping %s", error)
+            continue
+        found = predictor.predict(pixels, min_score)
+        for label, entry in zip(found.labels, found.to_coco(), strict=True):
+            results.append({"file_name": name, "category": label} | entry)
+        with blaming(out / name, "Give another --out."):
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            drawing.draw(pixels, found, predictor.class_names).save(out / name, quality=92)
+        done += 1
+    if not done:
+        raise InputError("None of the images could be read.")
+    _write(out / "predictions.json", results)
+    log.info("%d objects in %d images; see %s", len(results), done, out)
+
+
+def run_settings(args: Namespace) -> None:
+    params = settings.load_params(args.config, args.overrides)
+    values = params.flattened()
+    for key, field in validation.declared(type(params)):
+        if field.description:
+            shown = f" = {to_json(values[key]).decode()}" if key in values else ""
+            print(f"{key}{shown}\n    {field.description}")
+
+
+def _images_by_name(given: list[Path], out: Path) -> dict[str, Path]:
+    """Each image under the name that it gets in `out`: its path within the folder given."""
+    from dataloader.folder import files_under
+    from dataloader.images import SUFFIXES
+
+    names: dict[Path, str] = {}
+    for path in given:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder.")
+        inside = [each for each in files_under(path) if each.suffix.lower() in SUFFIXES]
+        for image in [path] if path.is_file() else inside:
+            # Pictures that an earlier call drew into a folder within the input are no input.
+            is_ours = (
+                out.resolve() in image.resolve().parents and path.resolve() in out.resolve().parents
+            )
+            if not is_ours:
+                name = image.name if path.is_file() else image.relative_to(path).as_posix()
+                names.setdefault(Path(os.path.abspath(image)), name)
+    if not names:
+        raise InputError(
+            f"No images in {', '.join(map(str, given))}. They end in {', '.join(SUFFIXES)}."
+        )
+    if max(Counter(names.values()).values()) > 1:
+        root = os.path.commonpath(list(names))
+        names = {path: path.relative_to(root).as_posix() for path in names}
+    inputs = {path.resolve() for path in names}
+    for name in names.values():
+        if (out / name).resolve() in inputs:
+            raise InputError(f"--out {out} would write over the image {out / name}. Give another.")
+    return {name: path for path, name in names.items()}
+
+
+def _write(path: Path, content: Any) -> None:
+    with blaming(path, "Give another --out."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(files.to_json(content), "utf-8")
+
+
+def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
+    print(files.to_json(metrics) if as_json else terminal.metrics_table(metrics))

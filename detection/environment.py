@@ -1,0 +1,29 @@
+"""What has to be settled before the other packages, or TensorFlow, are imported."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+_INNER_PACKAGES = ("configs", "dataloader", "modeling")
+
+
+def refuse_shadowed_packages() -> None:
+    """Our inner packages have common names, and a user's own module of such a name comes first."""
+    home = Path(__file__).resolve().parents[1]
+    for name in _INNER_PACKAGES:
+        spec = importlib.util.find_spec(name)
+        if spec is None:
+            continue
+        found = Path(spec.origin or next(iter(spec.submodule_search_locations or [name])))
+        if found.resolve() != home / name / "__init__.py":
+            raise ImportError(
+                f"{found} hides the package '{name}' that detection is made of. Rename it, or move "
+                "it out of the folder of your script."
+            )
+
+
+def configure_tensorflow() -> None:
+    """TensorFlow reads these as it loads. A value that the user has set stands."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # By default it uses oneDNN only on the newest CPUs, though the others gain a quarter too.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

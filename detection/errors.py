@@ -1,0 +1,15 @@
+"""The ways in which a run ends early. Bad input is `configs.errors.InputError`."""
+
+import signal
+
+
+class TrainingError(RuntimeError):
+    """Training failed. The message says why and what to try."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which was saved first."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
+        self.signal_number = signal_number

@@ -1,0 +1,255 @@
+"""The training loop. It knows `Model` and hooks, and nothing of boxes."""
+
+import contextlib
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from configs.errors import InputError, some_of
+from dataloader.pipeline import Pipeline
+from detection.checkpoints import State
+from detection.errors import Interrupted, TrainingError
+from detection.hooks.base import Hook
+from detection.run_folder import RunFolder
+from detection.train_step import Outcome, TrainStep
+from modeling.base_model import Model, variables_by_name
+from modeling.metrics.evaluator import Metrics
+
+
+@dataclass
+class Progress:
+    """Where a run stands. Every checkpoint holds it."""
+
+    step: int = 0  # updates made
+    position: int = 0  # examples drawn, those of skipped steps too
+    seconds: float = 0.0  # from the first step to the latest, with all that lay between
+    step_seconds: float = 0.0  # the part of it spent in steps
+    values: dict[str, float] = field(default_factory=dict)  # the latest step's losses
+    metrics: dict[str, Metrics] = field(default_factory=dict)  # by set, if evaluated at this step
+    stop_reason: str | None = None
+    waiting_hooks: list[str] = field(default_factory=list)  # yet to have their turn at this step
+
+
+class Executor:
+    """Trains a model:
+
+        every hook begins
+        until the last step, or until a hook stops the run:
+            update the weights from the next batches
+            if a number was not finite, nothing has changed: tell the hooks of the skip
+            otherwise every hook that is due runs, in order
+        every hook ends
+
+    Logging, evaluating, keeping the best model, saving and stopping early are all hooks.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        strategy: tf.distribute.Strategy,
+        pipeline: Pipeline,
+        hooks: Sequence[Hook],
+        folder: RunFolder,
+        identity: dict[str, Any] | None = None,  # saved, so that a resumed run can be checked
+    ) -> None:
+        self.model, self.params, self.strategy = model, model.params, strategy
+        self.pipeline, self.folder, self._identity = pipeline, folder, identity or {}
+        self.hooks = _by_name(hooks)
+        self.progress = Progress()
+        self.outcome: Outcome | None = None
+        self.signal: int | None = None  # once set, the run saves and stops as soon as it can
+        self.pinned_step: int | None = None  # whose checkpoint stays, however old
+        # Inside this context the network has the weights to evaluate and to keep.
+        self.final_weights: Callable[[], contextlib.AbstractContextManager[None]]
+        self.final_weights = contextlib.nullcontext
+        self._batches: Iterator[Any] | None = None
+        self._saved = ""
+        train = self.params.train
+        with strategy.scope():
+            self.train_step = TrainStep(model, strategy, [partial(h.in_step, self) for h in hooks])
+            for hook in hooks:
+                if hook.when:
+                    hook.when.bind(train.steps_per_epoch, int(train.total_steps))
+                hook.build(self)
+
+    def run(self) -> None:
+        try:
+            self._each("begin")
+            self._serve_hooks()  # a checkpoint may date from halfway through them
+            self.trace()
+            started = time.monotonic() - self.progress.seconds
+            while not self.done:
+                self.check_signal()
+                applied = self.step()
+                self.progress.seconds = time.monotonic() - started
+                if applied:
+                    self.progress.waiting_hooks = list(self.hooks)
+                    self._serve_hooks()
+                else:
+                    self._each("skipped")
+            self._each("end")
+        except Interrupted as stop:
+            self.save()
+            stop.args = (
+                f"{stop} Step {self.progress.step} is saved: --model_dir {self.folder.path} resumes.",
+            )
+            raise
+        finally:
+            self._each("close")
+            self._batches = None
+
+    @property
+    def done(self) -> bool:
+        progress = self.progress
+        return progress.step >= int(self.params.train.total_steps) or bool(progress.stop_reason)
+
+    def stop(self, reason: str) -> None:
+        """Ends the run after this step. The closing summary gives the reason."""
+        self.progress.stop_reason = reason
+
+    def record(self, split: str, values: Metrics) -> None:
+        """Sends values of this step to `metrics.jsonl`, TensorBoard and the terminal."""
+        for hook in self.hooks.values():
+            hook.record(self, split, values)
+
+    def check_signal(self) -> None:
+        """A hook that takes long calls this. When the run resumes, the hook has its turn again."""
+        if self.signal is not None:
+            raise Interrupted(self.signal)
+
+    def trace(self) -> None:
+        """Builds the step's graph, which the first step would otherwise do."""
+        if not self.done:
+            self.train_step.function.get_concrete_function(self._next_batches())
+
+    def step(self) -> bool:
+        """Tries one update, and says whether it was made."""
+        progress, started = self.progress, time.monotonic()
+        try:
+            with self.pipeline.reporting_faults():
+                self.outcome = self.train_step(self._next_batches())
+        except tf.errors.ResourceExhaustedError as error:
+            raise TrainingError(
+                f"Out of memory at step {progress.step + 1}. Lower train.batch_size, and raise "
+                "train.accumulate_steps to match; or lower input.output_size."
+            ) from error
+        except tf.errors.OpError as error:
+            examples = self.examples_at(progress.position)
+            raise TrainingError(
+                f"Step {progress.step + 1} failed on {examples}: {error.message}"
+            ) from error
+        progress.position += self.params.train.samples_per_step
+        progress.step_seconds += time.monotonic() - started
+        if self.outcome.applied:
+            progress.step, progress.values, progress.metrics = (
+                progress.step + 1,
+                self.outcome.values,
+                {},
+            )
+        return bool(self.outcome.applied)
+
+    def examples_at(self, position: int) -> str:
+        """Names the examples of the step that starts there."""
+        positions = range(position, position + self.params.train.samples_per_step)
+        return ", ".join(self.pipeline.examples.name(self.pipeline.row_at(p)) for p in positions)
+
+    def save(self) -> None:
+        """Writes a checkpoint, unless the last one is of this very state."""
+        if (summary := self._summary()) != self._saved:
+            self.folder.checkpoints.save(self.state())
+            self._saved = summary
+        self.folder.checkpoints.prune(self.params.train.keep_checkpoints, self.pinned_step)
+
+    def state(self) -> State:
+        arrays = {name: np.array(each.numpy()) for name, each in self._variables().items()}
+        hooks = {name: hook.get_state() for name, hook in self.hooks.items()}
+        values = {
+            "progress": asdict(self.progress),
+            "hooks": hooks,
+            "params": self.params.as_dict(),
+        }
+        return State(arrays, json.loads(json.dumps(values | self._identity)))
+
+    def set_state(self, state: State) -> None:
+        """A hook that the state does not know starts afresh."""
+        variables = self._variables()
+        shapes = {name: each.shape for name, each in state.arrays.items()}
+        ours = {name: tuple(each.shape) for name, each in variables.items()}
+        if odd := sorted(
+            {name for name, _ in shapes.items() ^ ours.items() if name[:6] != "hooks/"}
+        ):
+            raise InputError(
+                f"The checkpoint does not fit this model and optimizer, in {some_of(odd, 3)}. "
+                "Resume with the settings and code of the run, or give another --model_dir."
+            )
+        for name in variables.keys() & shapes.keys():
+            variables[name].assign(state.arrays[name])
+        values = json.loads(json.dumps(state.values))  # the state may be set again
+        self.progress, self._batches = Progress(**values["progress"]), None
+        for name in self.hooks.keys() & values["hooks"].keys():
+            self.hooks[name].set_state(values["hooks"][name])
+        self._saved = self._summary()
+
+    def rewind(self, state: State) -> None:
+        """Goes back to an earlier state of the run, but on in the data and in time."""
+        now = self.progress
+        self.set_state(state)
+        self.progress.position, self.progress.seconds = now.position, now.seconds
+        self.progress.step_seconds = now.step_seconds
+        self._each("begin")
+        self._serve_hooks()
+
+    def _each(self, method: str) -> None:
+        for hook in self.hooks.values():
+            getattr(hook, method)(self)
+
+    def _serve_hooks(self) -> None:
+        waiting = self.progress.waiting_hooks
+        while waiting:
+            name = waiting.pop(0)
+            try:
+                if name in self.hooks and self.hooks[name].is_due(self):
+                    self.hooks[name].run(self)
+            except Interrupted:
+                waiting.insert(0, name)
+                raise
+
+    def _next_batches(self) -> Iterator[Any]:
+        def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            size = context.get_per_replica_batch_size(self.params.train.batch_size)
+            return self.pipeline.training(size, self.progress.position)
+
+        if self._batches is None:
+            self._batches = iter(self.strategy.distribute_datasets_from_function(dataset))
+        return self._batches
+
+    def _variables(self) -> dict[str, tf.Variable]:
+        groups = {
+            "network": variables_by_name(self.model.network),
+            "optimizer": dict(enumerate(self.train_step.optimizer.variables)),
+            "step": {"loss_scale": self.train_step.loss_scale},
+            **{f"hooks/{name}": hook.variables() for name, hook in self.hooks.items()},
+        }
+        return {f"{group}/{k}": v for group, named in groups.items() for k, v in named.items()}
+
+    def _summary(self) -> str:
+        """All of the state that can change within one step."""
+        progress = asdict(self.progress) | {"waiting_hooks": None}
+        return json.dumps([progress, [hook.get_state() for hook in self.hooks.values()]])
+
+
+def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """Names hooks by their class, so that each finds its state again if others come or go."""
+    named, seen = {}, Counter[str]()
+    for hook in hooks:
+        name = type(hook).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}{seen[name]}"] = hook
+    return named

@@ -1,0 +1,50 @@
+"""An exponential moving average of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from detection.executor import Executor
+from detection.hooks.base import Hook
+
+
+class MovingAverage(Hook):
+    """Evaluation and the stored models get the average, while training goes on from the weights."""
+
+    def __init__(self, decay: float) -> None:
+        super().__init__()
+        self._decay = decay
+
+    def build(self, executor: Executor) -> None:
+        changing = executor.train_step.freezer.ever_changing
+        floats = [each for each in changing if each.dtype.is_floating]
+        self._pairs = [(each, tf.Variable(each.numpy(), trainable=False)) for each in floats]
+        executor.final_weights = self._swapped_in
+
+    def variables(self) -> dict[str, tf.Variable]:
+        return {weight.name: average for weight, average in self._pairs}
+
+    def begin(self, executor: Executor) -> None:
+        if not self.state:  # new to the run, which may have been resumed since `build`
+            for weight, average in self._pairs:
+                average.assign(weight.numpy())
+            self.state = {"started": True}
+
+    def in_step(self, executor: Executor) -> None:
+        # The warm-up of `tf.train.ExponentialMovingAverage`, which soon forgets the first weights.
+        updates = tf.cast(executor.train_step.optimizer.iterations, tf.float32)
+        share = 1 - tf.minimum(self._decay, (1 + updates) / (10 + updates))
+        for weight, average in self._pairs:
+            average.assign_add(share * (weight.read_value() - average))
+
+    @contextlib.contextmanager
+    def _swapped_in(self) -> Iterator[None]:
+        raw = [weight.numpy() for weight, _ in self._pairs]
+        for weight, average in self._pairs:
+            weight.assign(average.numpy())
+        try:
+            yield
+        finally:
+            for (weight, _), value in zip(self._pairs, raw, strict=True):
+                weight.assign(value)

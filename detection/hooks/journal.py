@@ -1,0 +1,58 @@
+"""Averages the losses, and writes all that is recorded to `metrics.jsonl`."""
+
+import os
+from typing import Any
+
+from detection import files
+from detection.executor import Executor
+from detection.hooks.base import Hook
+from detection.hooks.triggers import Every
+
+
+class LogLosses(Hook):
+    """Records the mean losses, and the speed, of the steps since it last did."""
+
+    def __init__(self, every: int | str) -> None:
+        super().__init__(Every(every))
+        self.state = {"sums": {}, "steps": 0, "step_seconds": 0.0}
+
+    def is_due(self, executor: Executor) -> bool:
+        waited = executor.outcome.input_seconds if executor.outcome else 0.0
+        sums = self.state["sums"]
+        for name, value in (executor.progress.values | {"input_seconds": waited}).items():
+            sums[name] = sums.get(name, 0.0) + value
+        self.state["steps"] += 1
+        return super().is_due(executor) or executor.progress.step == 1 or executor.done
+
+    def run(self, executor: Executor) -> None:
+        progress, sums, steps = executor.progress, self.state["sums"], self.state["steps"]
+        seconds = progress.step_seconds - self.state["step_seconds"]
+        self.state = {"sums": {}, "steps": 0, "step_seconds": progress.step_seconds}
+        speed = {
+            "learning_rate": progress.values["learning_rate"],
+            "step_time": seconds / steps,
+            "images_per_second": steps * executor.params.train.samples_per_step / seconds,
+            "input_wait": sums.pop("input_seconds") / seconds,
+        }
+        executor.record("train", {name: total / steps for name, total in sums.items()} | speed)
+
+    def end(self, executor: Executor) -> None:
+        if self.state["steps"]:
+            self.run(executor)
+
+
+class Journal(Hook):
+    """A checkpoint notes the file's length. Resuming cuts it back to that, so no step is twice."""
+
+    def begin(self, executor: Executor) -> None:
+        path = executor.folder.journal
+        with files.writing(path):
+            path.touch()
+            self.state["bytes"] = min(self.state.get("bytes", 0), path.stat().st_size)
+            os.truncate(path, self.state["bytes"])
+
+    def record(self, executor: Executor, split: str, values: dict[str, Any]) -> None:
+        progress, path = executor.progress, executor.folder.journal
+        head = {"step": progress.step, "seconds": round(progress.seconds, 3), "split": split}
+        with files.writing(path), path.open("ab") as file:
+            self.state["bytes"] += file.write(f"{files.to_json(head | values)}\n".encode())

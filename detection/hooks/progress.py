@@ -1,0 +1,77 @@
+"""Shows how the run is going: a bar on a terminal, and plain lines elsewhere."""
+
+import datetime
+import logging
+import math
+from typing import Any
+
+import rich.progress
+
+from detection import terminal
+from detection.executor import Executor
+from detection.hooks.base import Hook
+
+log = logging.getLogger("detection")
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class ProgressBar(Hook):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=terminal.console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not terminal.is_interactive(),
+        )
+        self._task = self._bar.add_task("starting")
+        self._loss = self._pace = math.nan  # running means; the pace is in seconds per step
+        self._first: tuple[int, float] | None = None
+        self._step_seconds, self._printed_at = 0.0, -math.inf
+
+    def begin(self, executor: Executor) -> None:
+        self._step_seconds, self._first = executor.progress.step_seconds, None
+        if not self._bar.disable:
+            self._bar.start()
+
+    def run(self, executor: Executor) -> None:
+        progress, train = executor.progress, executor.params.train
+        took, self._step_seconds = progress.step_seconds - self._step_seconds, progress.step_seconds
+        self._loss = _running(self._loss, progress.values["total_loss"])
+        text = f"step {progress.step}/{train.total_steps}  loss {self._loss:.3f}"
+        if self._first is None:  # the first step is slow, and says nothing of the rest
+            self._first = progress.step, progress.seconds
+        else:
+            self._pace = _running(self._pace, took)
+            overall = (progress.seconds - self._first[1]) / (progress.step - self._first[0])
+            left = datetime.timedelta(
+                seconds=round((int(train.total_steps) - progress.step) * overall)
+            )
+            text += f"  {train.samples_per_step / self._pace:.1f} images/s  {left} left"
+        self._bar.update(
+            self._task, description=text, completed=progress.step, total=int(train.total_steps)
+        )
+        is_time = progress.seconds >= self._printed_at + _SECONDS_BETWEEN_LINES or executor.done
+        if self._bar.disable and is_time:
+            self._printed_at = progress.seconds
+            log.info(text)
+
+    def record(self, executor: Executor, split: str, values: dict[str, Any]) -> None:
+        numbers = {name: value for name, value in values.items() if isinstance(value, float)}
+        if split != "train" and numbers:
+            usual = ("AP", "AP50", "mask_AP", "mask_AP50", "total_loss")
+            shown = [name for name in usual if name in numbers] or list(numbers)[:4]
+            figures = "  ".join(f"{name} {numbers[name]:.3f}" for name in shown)
+            log.info("step %d  %s: %s", executor.progress.step, split, figures)
+
+    def close(self, executor: Executor) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def _running(mean: float, value: float) -> float:
+    return value if math.isnan(mean) else 0.9 * mean + 0.1 * value

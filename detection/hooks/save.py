@@ -1,0 +1,13 @@
+"""Saves the run every so often."""
+
+from detection.executor import Executor
+from detection.hooks.base import Hook
+from detection.hooks.triggers import Every
+
+
+class Save(Hook):
+    def __init__(self, every: int | str) -> None:
+        super().__init__(Every(every))
+
+    def run(self, executor: Executor) -> None:
+        executor.save()

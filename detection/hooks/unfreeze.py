@@ -1,0 +1,45 @@
+"""Lets frozen variables start to train partway through the run."""
+
+import logging
+from collections.abc import Sequence
+
+from configs import durations, training
+from detection.executor import Executor
+from detection.hooks.base import Hook
+
+log = logging.getLogger("detection")
+
+
+class Unfreeze(Hook):
+    def __init__(self, stages: Sequence[training.Unfreeze]) -> None:
+        super().__init__()
+        self._stages = stages
+        self.state = {"reached": [], "rate_factor": 1.0}
+
+    def begin(self, executor: Executor) -> None:
+        self._apply(executor)
+        self.run(executor)
+
+    def run(self, executor: Executor) -> None:
+        progress, schedule = executor.progress, executor.model.learning_rate
+        for index, stage in enumerate(self._stages):
+            amount, unit = durations.parse(stage.at)
+            now = progress.seconds / 60 if unit == "minute" else progress.step
+            if now < amount or index in self.state["reached"] or executor.done:
+                continue
+            self.state["reached"].append(index)
+            if stage.learning_rate:
+                # During the warm-up, it is the rate at its end that is meant.
+                warmup = int(executor.params.train.learning_rate.warmup_steps)
+                planned = float(schedule(max(progress.step, warmup)))
+                self.state["rate_factor"] *= stage.learning_rate / planned if planned else 1
+            self._apply(executor)
+            count = len(executor.train_step.freezer.trained)
+            log.info(
+                "step %d  unfroze '%s': %d variables train", progress.step, stage.variables, count
+            )
+
+    def _apply(self, executor: Executor) -> None:
+        executor.train_step.freezer.set_stages(self.state["reached"])
+        executor.model.learning_rate.factor = self.state["rate_factor"]
+        executor.train_step.retrace()

@@ -1,0 +1,56 @@
+"""What the user reads: messages on standard error, and tables of metrics."""
+
+import logging
+from typing import Any
+
+import rich.console
+
+# Users' text is never markup.
+console = rich.console.Console(
+    stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
+)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            console.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            console.print(record.getMessage())
+
+
+def show_messages() -> None:
+    """Prints what goes to the logger `detection`, unless the user has given it a handler."""
+    log = logging.getLogger("detection")
+    if not log.handlers:
+        log.addHandler(_Messages())
+        log.setLevel(log.level or logging.INFO)
+        log.propagate = False
+
+
+def is_interactive() -> bool:
+    return console.is_terminal and not console.is_dumb_terminal
+
+
+def metrics_table(metrics: dict[str, Any]) -> str:
+    """Box metrics, and mask metrics beside them if there are any; then AP per class."""
+    prefixes = {"box": "", "mask": "mask_"} if "mask_AP" in metrics else {"box": ""}
+
+    def row(name: str, values: list[float | None], width: int) -> str:
+        cells = ("-" if value is None else f"{value:.3f}" for value in values)
+        return name.ljust(width) + "".join(cell.rjust(8) for cell in cells)
+
+    unlisted = ("step", "train_seconds", "images_per_second", "per_class")
+    names = [name for name in metrics if name not in unlisted and not name.startswith("mask_")]
+    names = [name for name in names if isinstance(metrics[name], int | float | None)]
+    classes = metrics.get("per_class", {})
+    width = max(map(len, [*names, *classes, "AP per class"]))
+    lines = [" " * width + "".join(kind.rjust(8) for kind in prefixes)] if len(prefixes) > 1 else []
+    for name in names:
+        lines.append(row(name, [metrics.get(each + name) for each in prefixes.values()], width))
+    if classes:
+        lines += ["", "AP per class"]
+    for name in classes:
+        values = [metrics[f"{each}per_class"][name] for each in prefixes.values()]
+        lines.append(row(name, values, width))
+    return "\n".join(lines)

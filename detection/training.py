@@ -1,0 +1,125 @@
+"""`detection.train`: from settings and a folder of labelled images to a trained model."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from configs.errors import InputError
+from configs.schema import Params
+from dataloader import demo
+from detection import resolution, resuming, splits, terminal
+from detection.checkpoints import State
+from detection.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from detection.hooks.base import Hook
+
+log = logging.getLogger("detection")
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    model_dir: Path
+    params: Params  # resolved
+    metrics: dict[str, Any]  # of `model/`, as in `metrics.json`
+    last_step: int
+    stop_reason: str
+
+
+def train(
+    params: Params,
+    data: PathLike | None = None,
+    model_dir: PathLike | None = None,
+    *,
+    val_data: PathLike | None = None,
+    images: PathLike | None = None,
+    minutes: float | None = None,
+    resume_from: str | None = None,
+    hooks: "Sequence[Hook]" = (),
+) -> Run:
+    """Trains, evaluates and saves a model; or goes on with the run that `model_dir` holds.
+
+    The arguments are the flags of `detection train`, and override what `params` says.
+    `hooks` have their turn after each step's evaluation, and before the run is saved.
+    """
+    terminal.show_messages()
+    params = _with_arguments(params, data, val_data, images, model_dir, minutes)
+    # All that can be checked without TensorFlow comes first, so that bad input fails at once.
+    found = splits.read(params, params.data.path) if params.data.path else None
+    with RunFolder.claim(params) as folder:
+        state = resuming.pick(folder, resume_from)
+        if found is None:
+            found = splits.read(params, demo.draw(folder.path / "demo_data"))
+        labelled, params = found
+        params = resuming.inherit(params, state) if state else resolution.from_start_weights(params)
+        params = resolution.from_data(params, labelled.train)
+        params = params.replace({"model_dir": str(folder.path)})
+
+        from detection.assembly import Assembly
+
+        assembly = Assembly(params, labelled, folder, state)
+        if state and not _goes_on(assembly.params, assembly.data, state, folder):
+            return _run(folder, assembly.params, state.values["progress"])
+        executor = assembly.executor(hooks)
+        if state:
+            if aside := folder.set_aside_after(state.step, keep_copy=bool(resume_from)):
+                log.info("What came after step %d is now in %s.", state.step, aside)
+            log.info("Resuming from step %d.", state.step)
+        del state, assembly  # they hold a copy of every weight
+        folder.write_params(executor.params)
+        executor.run()
+        return _run(folder, executor.params, vars(executor.progress))
+
+
+def _with_arguments(
+    params: Params,
+    data: PathLike | None,
+    val_data: PathLike | None,
+    images: PathLike | None,
+    model_dir: PathLike | None,
+    minutes: float | None,
+) -> Params:
+    def absolute(path: PathLike | None) -> str | None:
+        return None if path is None else os.path.abspath(os.path.expanduser(path))
+
+    if data == "":
+        raise InputError("--data is empty. Give a data set, or leave it out for the demo set.")
+    if minutes is not None and not 0 < minutes < float("inf"):
+        raise InputError(f"--minutes cannot be {minutes}: give a number above 0.")
+    # Validation data and images that a recipe names belong to the recipe's own data.
+    same = data is None or absolute(data) == absolute(params.data.path or data)
+    where = params.data
+    return params.replace({
+        "data.path": absolute(data or where.path),
+        "data.val_path": absolute(val_data or (where.val_path if same else None)),
+        "data.images": absolute(images or (where.images if same else None)),
+        "data.more_val": {name: absolute(path) for name, path in where.more_val.items()},
+        "model_dir": os.fspath(model_dir or params.model_dir),
+        "train.total_steps": f"{minutes:g} minutes" if minutes else params.train.total_steps,
+    })  # fmt: skip
+
+
+def _goes_on(params: Params, data: dict[str, str], state: State, folder: RunFolder) -> bool:
+    changed = resuming.changes(params, data, state, folder)
+    if not resuming.is_finished(params, state, folder):
+        if changed:
+            log.info("Changed since the checkpoint: %s.", "; ".join(changed))
+        if int(params.train.total_steps) > state.values["params"]["train"]["total_steps"]:
+            state.values["progress"]["stop_reason"] = None
+        return True
+    if changed:
+        raise InputError(
+            f"{folder.path} holds a finished run, in which {'; '.join(changed)}. "
+            "Give another --model_dir, or a longer train.total_steps to go on."
+        )
+    log.info("%s holds a finished run. A longer train.total_steps would go on.", folder.path)
+    return False
+
+
+def _run(folder: RunFolder, params: Params, progress: dict[str, Any]) -> Run:
+    reason = progress["stop_reason"] or "the schedule ended"
+    return Run(folder.path, params, folder.metrics(), progress["step"], reason)
