@@ -34,12 +34,12 @@ retinanet_loss:
   normalizer: image
 postprocess:
   score_threshold: 0.03
-  pre_nms_num_boxes: 3000
+  pre_nms_num_boxes: auto
   nms_iou_threshold: 0.6
   max_total_size: auto
 
 train:
-  batch_size: 4
+  batch_size: 2
   total_steps: auto
   checkpoint:
     path: imagenet
@@ -56,3 +56,4 @@ train:
 eval:
   batch_size: 4
   every: 25%
+  num_images_to_visualize: 4

@@ -150,7 +150,7 @@ class FPN(Section):
 
 class Postprocess(Section):
     score_threshold: Fraction = setting(0.05, "Lowest score that is kept.")
-    pre_nms_num_boxes: Count = setting(5000, "Candidates per image that enter NMS.")
+    pre_nms_num_boxes: Count | Auto = setting(5000, "Candidates per image that enter NMS.")
     nms_iou_threshold: Fraction = setting(0.5, "Overlap at which the weaker of a class goes.")
     max_total_size: Count | Auto = setting(100, "Most detections per image.")
 
@@ -197,3 +197,10 @@ class Params(Section):
     def mask_crop_size(self) -> int | None:
         """Side of the squares that true masks travel in; None for a model that takes no masks."""
         return None
+
+    def limits_for(self, detections: int) -> dict[str, int]:
+        """What the `auto` limits must be to let that many detections of one image through."""
+        return {
+            "postprocess.max_total_size": detections,
+            "postprocess.pre_nms_num_boxes": max(3000, 15 * detections),
+        }

@@ -164,7 +164,7 @@ class Eval(Section):
     )
     early_stopping: EarlyStopping = EarlyStopping()
     num_images_to_visualize: Natural = setting(
-        4, "Inputs and predictions drawn in TensorBoard at each evaluation."
+        0, "Inputs and predictions drawn in TensorBoard at each evaluation."
     )
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 SIZE = (128, 160)
-IMAGES = {"train": 160, "val": 48}
+IMAGES = {"train": 96, "val": 48}
 
 
 def _outline(corners: int, inner_radius: float = 1.0) -> np.ndarray:

@@ -61,7 +61,9 @@ class Folder:
         return [path for path in self._files if path.suffix.lower() in suffixes]
 
     def split_of(self, path: Path) -> str | None:
-        return split_named(*path.relative_to(self.root).parts)
+        # Above the root, a name counts only if it is nothing but a split's, as in `valid/a.json`.
+        above = _SPLIT_WORDS.get(self.root.name.lower()) if self.path.is_file() else None
+        return split_named(*path.relative_to(self.root).parts) or above
 
     def image(self, name: str, label_file: Path, any_suffix: bool = False) -> Path | None:
         """The image that a label file means by `name`, which may be a path on another machine."""

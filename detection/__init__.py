@@ -27,6 +27,7 @@ _EXPORTS = {
     "detection.training": ["Run", "train"],
     "modeling.base_model": ["Model"],
     "modeling.detections": ["Detections"],
+    "modeling.mask_rcnn": ["MaskRCNN"],
     "modeling.metrics.coco": ["CocoEvaluator"],
     "modeling.metrics.evaluator": ["Evaluator"],
     "modeling.retinanet": ["RetinaNet"],
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from detection.training import train as train
     from modeling.base_model import Model as Model
     from modeling.detections import Detections as Detections
+    from modeling.mask_rcnn import MaskRCNN as MaskRCNN
     from modeling.metrics.coco import CocoEvaluator as CocoEvaluator
     from modeling.metrics.evaluator import Evaluator as Evaluator
     from modeling.retinanet import RetinaNet as RetinaNet

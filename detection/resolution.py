@@ -61,15 +61,15 @@ def from_data(params: Params, train: Split) -> Params:
     params = _fill(params, {"architecture.min_level": 2 if small < 16 else 3})
     finest = int(params.architecture.min_level)
     params = _fill(params, {"anchor.anchor_size": round(np.clip(1.5 * small / 2**finest, 3, 6))})
-    # The coarsest level's anchors come within a factor of 1.5 of the large objects.
-    coarsest = math.ceil(math.log2(large / 1.5 / float(params.anchor.anchor_size)))
+    # The coarsest level's anchors come within a factor of 2 of the large objects.
+    coarsest = math.ceil(math.log2(large / 2 / float(params.anchor.anchor_size)))
     busiest = max(len(record.objects) for record in train.records)
     params = _fill(params, {
         "architecture.max_level": int(np.clip(coarsest, max(4, finest), 7)),
         "architecture.num_classes": classes + 1,
         "resnet.flavor": params.resnet_flavor,
         "input.max_num_instances": busiest,
-        "postprocess.max_total_size": fitting_limit(busiest),
+        **params.limits_for(fitting_limit(busiest)),
         "train.samples_per_epoch": len(train.records),
     })  # fmt: skip
     _check_fit(params, train, busiest)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from configs import recipes, validation
 from configs.errors import InputError
+from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # The settings are named apart from the class, so that checking them does not load TensorFlow.
 BUILT_IN: dict[str, tuple[type[Params], str]] = {
     "retinanet": (RetinaNetParams, "modeling.retinanet:RetinaNet"),
+    "mask_rcnn": (MaskRCNNParams, "modeling.mask_rcnn:MaskRCNN"),
 }
 
 

@@ -86,6 +86,13 @@ def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
         },
     )
     _check_classes(splits, names, renames, path)
+    for name, split in (("training", splits.train), ("validation", splits.evaluated["val"])):
+        objects = [each for record in split.records for each in record.objects]
+        if params.mask_crop_size and objects and not any(each.mask for each in objects):
+            raise InputError(
+                f"The {name} data of {path} has no masks. To train on its boxes, set "
+                "architecture.include_mask=false, or use faster_rcnn.yaml."
+            )
     sizes = [f"{len(split.records)} {name}" for name, split in splits.evaluated.items()]
     log.info(
         "Data: %s (%s), %d train and %s images; classes: %s",

@@ -55,7 +55,8 @@ def detect(
     """
     _, count, num_classes = scores.shape
     flat = tf.reshape(scores, [-1, count * num_classes])
-    scores, pairs = tf.math.top_k(flat, min(settings.pre_nms_num_boxes, count * num_classes))
+    most: int = resolved(settings.pre_nms_num_boxes, "postprocess.pre_nms_num_boxes")
+    scores, pairs = tf.math.top_k(flat, min(most, count * num_classes))
     classes = pairs % num_classes
     if boxes.shape.rank == 4:
         boxes = tf.gather(tf.reshape(boxes, [-1, count * num_classes, 4]), pairs, batch_dims=1)

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --editable . --config-settings editable_mode=compat
+	touch $@
+
+demo: install
+	$(BIN)/python train.py --config retinanet.yaml
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs uv. The lock holds for every platform and every Python that setup.py allows.
+lock:
+	uv pip compile setup.py --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock

@@ -1,0 +1,76 @@
+# Mask R-CNN for fine-tuning: good masks soon, on a CPU too.
+# The classes, image size, pyramid, anchors, limits and length come from the data.
+type: mask_rcnn
+enable_summary: true
+
+input:
+  output_size: auto
+  max_num_instances: auto
+  mask_crop_size: 56
+
+architecture:
+  min_level: auto
+  max_level: auto
+resnet:
+  resnet_depth: 18
+norm_activation:
+  batch_norm_momentum: 0.9
+fpn:
+  fpn_feat_dims: 64
+anchor:
+  anchor_size: auto
+  aspect_ratios: [1]
+rpn_head:
+  num_convs: 1
+  num_filters: 64
+roi_proposal:
+  rpn_pre_nms_top_k: 600
+  rpn_post_nms_top_k: 256
+  test_rpn_pre_nms_top_k: auto
+  test_rpn_post_nms_top_k: auto
+roi_sampling:
+  num_samples_per_image: 128
+  fg_fraction: 0.5
+mask_sampling:
+  num_mask_samples_per_image: 24
+frcnn_head:
+  fc_dims: 256
+mrcnn_head:
+  num_convs: 2
+  num_filters: 48
+rpn_score_loss:
+  assignment: atss
+rpn_box_loss:
+  weight: 18
+frcnn_class_loss:
+  weight: 1
+frcnn_box_loss:
+  huber_loss_delta: 0.25
+  weight: 4
+mask_loss:
+  weight: 2
+postprocess:
+  pre_nms_num_boxes: auto
+  max_total_size: auto
+
+train:
+  batch_size: 2
+  total_steps: auto
+  checkpoint:
+    path: imagenet
+  frozen_variable_prefix: backbone/(stem/|stage1/|.*/norm/)
+  l2_weight_decay: 0
+  gradient_clip_norm: 10
+  optimizer:
+    type: adam
+  learning_rate:
+    type: cosine
+    init_learning_rate: 1e-3
+    warmup_learning_rate: 0
+    warmup_steps: 5%
+eval:
+  batch_size: 2
+  every: 25%
+  num_images_to_visualize: 4
+  keep_best:
+    - metric: mask_AP

@@ -1,0 +1,228 @@
+"""Mask R-CNN (He et al., 2017), and Faster R-CNN (Ren et al., 2015) where it has no mask head.
+
+The first stage, the region proposal network, scores and regresses anchors on a feature pyramid.
+The second takes each proposal's features by RoIAlign, and predicts its class, its box and a mask.
+"""
+
+import tensorflow as tf
+
+from configs.mask_rcnn import MaskRCNNParams
+from configs.schema import Params
+from modeling import losses
+from modeling.architecture.dense_head import DenseHead
+from modeling.architecture.fpn import FPN
+from modeling.architecture.layers import Features, Network, normalize
+from modeling.architecture.resnet import ResNet
+from modeling.architecture.roi_heads import BoxHead, MaskHead
+from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
+from modeling.metrics.coco import CocoEvaluator
+from modeling.ops import anchors as anchor_ops
+from modeling.ops import assignment, nms, sampling
+from modeling.ops import boxes as box_ops
+from modeling.ops.proposals import propose
+from modeling.ops.roi_align import crop_masks, roi_align
+from modeling.restoration import ClassAxis
+
+_DELTA_SCALE = (10.0, 10.0, 5.0, 5.0)  # brings the box head's targets to about unit variance
+_ANCHOR_STREAM, _REGION_STREAM = 1, 2
+_DETECTIONS = ("boxes", "scores", "classes", "num_detections", "masks")
+
+
+class MaskRCNN(Model):
+    params_class = MaskRCNNParams
+    params: MaskRCNNParams
+
+    def build_model(self, params: Params, mode: str) -> Network:
+        rpn, norm, classes = self.params.rpn_head, params.norm_activation, params.num_classes
+        return Network(
+            backbone=ResNet(params),
+            fpn=FPN(params),
+            rpn=DenseHead(
+                "rpn",
+                params,
+                num_logits=1,
+                num_convs=rpn.num_convs,
+                num_filters=rpn.num_filters,
+                share_tower=True,
+                use_batch_norm=rpn.use_batch_norm,
+                separable=rpn.use_separable_conv,
+                output_size=1,
+                prior=0.5,
+            ),
+            box_head=BoxHead(self.params.frcnn_head, norm, classes),
+            mask_head=MaskHead(self.params.mrcnn_head, norm, classes) if self._masks else None,
+        )
+
+    def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
+        network, training = self.network, mode == TRAIN
+        images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
+        pyramid = network.fpn(network.backbone(images, training=training), training=training)
+        logits, deltas = network.rpn(pyramid, training=training)
+        outputs = {"rpn_logits": logits[..., 0], "rpn_deltas": deltas}
+        regions, real = propose(
+            outputs["rpn_logits"],
+            deltas,
+            self._anchors(inputs),
+            inputs["image_size"],
+            self.params.roi_proposal,
+            training,
+        )
+        if mode != PREDICT:
+            outputs |= self._on_sampled_regions(pyramid, regions, real, inputs, training)
+        if mode != TRAIN:
+            outputs |= self._detect(pyramid, regions, real, inputs["image_size"])
+        return outputs
+
+    def _on_sampled_regions(
+        self,
+        pyramid: Features,
+        regions: tf.Tensor,
+        real: tf.Tensor,
+        labels: Tensors,
+        training: bool,
+    ) -> Tensors:
+        """The second stage's outputs on a sample of the regions, with what each was matched to."""
+        settings = self.params.roi_sampling
+        if settings.mix_gt_boxes:
+            regions = tf.concat([regions, labels["boxes"]], axis=1)
+            real = tf.concat([real, labels["valid"]], axis=1)
+        thresholds = settings.fg_iou_thresh, settings.bg_iou_thresh_hi, settings.bg_iou_thresh_lo
+        index, positive, negative = assignment.match_by_iou(
+            regions, labels, *thresholds, rescue=False
+        )
+        drawn, matches = sampling.balanced(
+            assignment.Matches(index, positive & real, negative & real),
+            settings.num_samples_per_image,
+            settings.fg_fraction,
+            labels["seed"],
+            _REGION_STREAM,
+        )
+        regions = tf.gather(regions, drawn, batch_dims=1)
+        classes = tf.where(matches.positive, matches.take(labels["classes"]), 0)
+        logits, deltas = self._box_head(pyramid, regions, training)
+        outputs = {
+            "regions": regions,
+            "region_objects": matches.index,
+            "region_classes": tf.where(matches.positive | matches.negative, classes, -1),
+            "region_logits": logits,
+            "region_deltas": tf.gather(deltas, classes, batch_dims=2),
+        }
+        if self._masks:  # the positives come first
+            count = self.params.mask_sampling.num_mask_samples_per_image
+            first = regions[:, :count], classes[:, :count]
+            outputs["region_masks"] = self._mask_head(pyramid, *first, training)
+        return outputs
+
+    def _detect(
+        self, pyramid: Features, regions: tf.Tensor, real: tf.Tensor, image_size: tf.Tensor
+    ) -> Tensors:
+        """Boxes first; then masks on the boxes that NMS kept, which is cheaper and more exact."""
+        logits, deltas = self._box_head(pyramid, regions, training=False)
+        scores = tf.where(real[..., None], tf.nn.softmax(logits)[..., 1:], 0.0)
+        boxes = box_ops.decode(deltas[:, :, 1:] / _DELTA_SCALE, regions[:, :, None])
+        found = nms.detect(boxes, scores, image_size, self.params.postprocess)
+        if self._masks:
+            logits = self._mask_head(pyramid, found["boxes"], found["classes"], training=False)
+            found["masks"] = tf.sigmoid(logits)
+        return found
+
+    def build_loss_fn(self) -> LossFn:
+        params = self.params
+        weights = {
+            "rpn_score_loss": params.rpn_score_loss.weight,
+            "rpn_box_loss": params.rpn_box_loss.weight,
+            "fast_rcnn_class_loss": params.frcnn_class_loss.weight,
+            "fast_rcnn_box_loss": params.frcnn_box_loss.weight,
+            "mask_loss": params.mask_loss.weight,
+        }
+
+        def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
+            parts = self._proposal_losses(labels, outputs) | self._region_losses(labels, outputs)
+            total = tf.add_n([weights[name] * loss for name, loss in parts.items()])
+            return {"total_loss": total} | parts
+
+        return loss_fn
+
+    def _proposal_losses(self, labels: Tensors, outputs: Tensors) -> Tensors:
+        settings, anchors = self.params.input, self._anchors(labels)
+        if self.params.rpn_score_loss.assignment == "atss":
+            matches = assignment.match_by_atss(anchors, labels)
+        else:
+            thresholds = settings.rpn_match_threshold, settings.rpn_unmatched_threshold
+            matches = assignment.match_by_iou(anchors.boxes, labels, *thresholds)
+        share = settings.rpn_batch_size_per_im, settings.rpn_fg_fraction
+        drawn, matches = sampling.balanced(matches, *share, labels["seed"], _ANCHOR_STREAM)
+        logits = tf.gather(outputs["rpn_logits"], drawn, batch_dims=1)
+        deltas = tf.gather(outputs["rpn_deltas"], drawn, batch_dims=1)
+        true_deltas = box_ops.encode(matches.take(labels["boxes"]), tf.gather(anchors.boxes, drawn))
+
+        positive, judged = matches.positive, matches.positive | matches.negative
+        per_score = losses.binary_cross_entropy(logits, tf.cast(positive, tf.float32))
+        per_box = losses.huber(deltas, true_deltas, self.params.rpn_box_loss.huber_loss_delta)
+        return {
+            "rpn_score_loss": losses.mean_per(per_score, judged, judged),
+            "rpn_box_loss": losses.mean_per(per_box, positive, positive),
+        }
+
+    def _region_losses(self, labels: Tensors, outputs: Tensors) -> Tensors:
+        """L_cls + L_box + L_mask."""
+        regions, objects, classes = (
+            outputs[key] for key in ("regions", "region_objects", "region_classes")
+        )
+        positive, judged = classes > 0, classes >= 0
+        true_boxes = tf.gather(labels["boxes"], objects, batch_dims=1)
+        true_deltas = box_ops.encode(true_boxes, regions) * _DELTA_SCALE
+        log_scores = tf.nn.log_softmax(outputs["region_logits"])
+        per_class = -tf.reduce_sum(log_scores * tf.one_hot(classes, log_scores.shape[-1]), axis=-1)
+        delta = self.params.frcnn_box_loss.huber_loss_delta
+        per_box = losses.huber(outputs["region_deltas"], true_deltas, delta)
+        named = {
+            "fast_rcnn_class_loss": losses.mean_per(per_class, judged, judged),
+            "fast_rcnn_box_loss": losses.mean_per(per_box, positive, positive),
+        }
+        if self._masks:
+            logits = outputs["region_masks"]
+            _, count, side, _ = logits.shape
+            squares = tf.cast(
+                tf.gather(labels["masks"], objects[:, :count], batch_dims=1), tf.float32
+            )
+            targets = crop_masks(squares / 255, true_boxes[:, :count], regions[:, :count], side)
+            per_mask = tf.reduce_mean(losses.binary_cross_entropy(logits, targets), axis=[2, 3])
+            # An object that has only a box must not teach that masks are empty.
+            outlined = positive[:, :count] & (tf.reduce_max(squares, axis=[2, 3]) > 0)
+            named["mask_loss"] = losses.mean_per(per_mask, outlined, outlined)
+        return named
+
+    def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
+        return labels, {key: outputs[key] for key in _DETECTIONS if key in outputs}
+
+    def eval_metrics(self) -> CocoEvaluator:
+        return CocoEvaluator(with_masks=self._masks)
+
+    def class_layers(self) -> dict[str, ClassAxis]:
+        return {
+            "box_head/classes": ClassAxis(background=True),
+            "box_head/boxes": ClassAxis(background=True, width=4),
+            "mask_head/masks": ClassAxis(background=True),
+        }
+
+    @property
+    def _masks(self) -> bool:
+        return self.params.architecture.include_mask
+
+    def _anchors(self, batch: Tensors) -> anchor_ops.Anchors:
+        return anchor_ops.generate(self.params, batch["images"].shape[1:3])
+
+    def _box_head(
+        self, pyramid: Features, regions: tf.Tensor, training: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        align = self.params.roi_align
+        features = roi_align(pyramid, regions, align.box_size, align.sampling_ratio)
+        return self.network.box_head(features, training=training)
+
+    def _mask_head(
+        self, pyramid: Features, regions: tf.Tensor, classes: tf.Tensor, training: bool
+    ) -> tf.Tensor:
+        size = self.params.architecture.mask_target_size // 2
+        features = roi_align(pyramid, regions, size, self.params.roi_align.sampling_ratio)
+        return self.network.mask_head(features, classes, training=training)

@@ -1,0 +1,49 @@
+"""Picks the regions that the second stage looks at."""
+
+import tensorflow as tf
+
+from configs.mask_rcnn import RoiProposal
+from configs.section import resolved
+from modeling.ops import boxes as box_ops
+from modeling.ops import nms
+from modeling.ops.anchors import Anchors
+
+
+def propose(
+    logits: tf.Tensor,
+    deltas: tf.Tensor,
+    anchors: Anchors,
+    image_size: tf.Tensor,
+    settings: RoiProposal,
+    training: bool,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The best anchors of each level, regressed, thinned by NMS per level, and ranked together.
+
+    logits: [batch, anchors]; deltas: [batch, anchors, 4].
+    Returns boxes [batch, regions, 4], which carry no gradient, and which of them are real.
+    """
+
+    def setting(name: str) -> float:
+        key = f"rpn_{name}" if training else f"test_rpn_{name}"
+        return float(resolved(getattr(settings, key), f"roi_proposal.{key}"))
+
+    logits, deltas = tf.stop_gradient(logits), tf.stop_gradient(deltas)
+    best, levels, start = [], [], 0
+    for level, of_level in enumerate(tf.split(logits, anchors.per_level, axis=1)):
+        count = min(int(setting("pre_nms_top_k")), of_level.shape[1])
+        best.append(start + tf.math.top_k(of_level, count).indices)
+        levels += [level] * count
+        start += of_level.shape[1]
+    chosen = tf.concat(best, axis=1)
+    boxes = box_ops.decode(
+        tf.gather(deltas, chosen, batch_dims=1), tf.gather(anchors.boxes, chosen)
+    )
+    boxes = box_ops.clip(boxes, image_size)
+    shorter_side = tf.reduce_min(box_ops.centre_and_size(boxes)[1], axis=-1)
+    scores = tf.sigmoid(tf.gather(logits, chosen, batch_dims=1))
+    scores = tf.where(shorter_side > setting("min_size_threshold"), scores, 0.0)
+
+    limit = min(int(setting("post_nms_top_k")), len(levels))
+    thresholds = setting("nms_threshold"), setting("score_threshold")
+    kept, real = nms.suppress(boxes, scores, tf.constant([levels]), limit, *thresholds)
+    return tf.where(real[..., None], tf.gather(boxes, kept, batch_dims=1), 0.0), real

@@ -1,0 +1,231 @@
+"""The command line, and the run folder that it leaves."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import detection
+from detection import cli, resolution, splits
+from tests.builders import ROOT, TOY, command, flags, journal, small, small_overrides, write_coco
+
+NAMES = [
+    "AP",
+    "AP50",
+    "AP75",
+    "APs",
+    "APm",
+    "APl",
+    "ARmax1",
+    "ARmax10",
+    "ARmax100",
+    "ARs",
+    "ARm",
+    "ARl",
+]
+
+
+def main(*args):
+    return cli.main([str(each) for each in args])
+
+
+def by_pycocotools(truth_file, results_file, kind):
+    truth = COCO(truth_file)
+    truth.dataset["info"] = {}
+    evaluation = COCOeval(truth, truth.loadRes(str(results_file)), kind)
+    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    return [None if value < 0 else value for value in evaluation.stats]
+
+
+def test_a_runs_metrics_are_those_of_pycocotools_and_of_eval(trained, shapes, tmp_path, capsys):
+    metrics = json.loads((trained.model_dir / "metrics.json").read_text())
+    assert metrics["AP50"] > 0
+    assert metrics.keys() >= {"step", "train_seconds", "images_per_second", "per_class"}
+    assert [record["step"] for record in journal(trained.model_dir, "val")] == [30, 60]
+    copied = shutil.copytree(trained.model_dir / "model", tmp_path / "anywhere")
+    assert main("eval", copied, "--data", shapes, "--json", "--out", tmp_path / "out.json") == 0
+    assert json.loads(capsys.readouterr().out).items() <= metrics.items()
+    results = trained.model_dir / "predictions.json"
+    assert (tmp_path / "out.json").read_text() == results.read_text()
+    expected = by_pycocotools(shapes / "annotations/instances_val.json", results, "bbox")
+    assert [metrics[name] for name in NAMES] == pytest.approx(expected, abs=1e-12)
+
+
+def test_mask_metrics_are_those_of_pycocotools(shapes, tmp_path):
+    truth = shapes / "annotations/instances_train.json"
+    settings = ["train.total_steps=60", "train.learning_rate.init_learning_rate=5e-3"]
+    run = detection.train(small("mask_rcnn.yaml", *settings), truth, tmp_path, val_data=truth)
+    assert run.metrics["mask_AP"] > 0
+    for kind, prefix in (("bbox", ""), ("segm", "mask_")):
+        expected = by_pycocotools(truth, tmp_path / "predictions.json", kind)
+        assert [run.metrics[prefix + name] for name in NAMES] == pytest.approx(expected, abs=1e-12)
+    assert detection.score(truth, tmp_path / "predictions.json").items() <= run.metrics.items()
+
+
+def test_eval_matches_classes_by_name_and_answers_in_the_datas_ids(
+    trained, shapes, tmp_path, capsys
+):
+    coco = json.loads((shapes / "annotations/instances_val.json").read_text())
+    for entries, key in ((coco["categories"], "id"), (coco["annotations"], "category_id")):
+        for entry in entries:
+            entry[key] = 40 - 10 * entry[key]
+    for entries, key in ((coco["images"], "id"), (coco["annotations"], "image_id")):
+        for entry in entries:
+            entry[key] = f"photo {entry[key]}"
+    coco["categories"].reverse()
+    (tmp_path / "other.json").write_text(json.dumps(coco))
+    options = ["--images", shapes / "val", "--json", "--out", tmp_path / "out.json"]
+    assert main("eval", trained.model_dir, "--data", tmp_path / "other.json", *options) == 0
+    assert json.loads(capsys.readouterr().out)["per_class"] == trained.metrics["per_class"]
+    first = json.loads((tmp_path / "out.json").read_text())[0]
+    assert first["image_id"] == "photo 1"
+    assert first["category_id"] in (0, 10, 20, 30)
+
+
+def test_predict_gives_the_detections_of_evaluation_and_draws_them(
+    trained, shapes, tmp_path, caplog
+):
+    folder = shutil.copytree(shapes / "val", tmp_path / "in")
+    (folder / "broken.jpg").write_text("no picture")
+    assert (
+        main("predict", trained.model_dir, folder, "--out", tmp_path / "out", "--min_score", 0) == 0
+    )
+    assert "broken.jpg" in caplog.text
+    found = json.loads((tmp_path / "out/predictions.json").read_text())[0]
+    expected = json.loads((trained.model_dir / "predictions.json").read_text())[0]
+    assert found.keys() == {"file_name", "category", "category_id", "score", "bbox"}
+    assert (found["file_name"], found["category_id"]) == ("val_0001.png", expected["category_id"])
+    assert found["bbox"] == pytest.approx(expected["bbox"], abs=0.02)
+    plain, drawn = (
+        np.asarray(Image.open(tmp_path / each / "val_0001.png")) for each in ("in", "out")
+    )
+    assert plain.shape == drawn.shape
+    assert (plain != drawn).any()
+    assert main("predict", trained.model_dir, folder, "--out", folder) == 2
+
+
+def test_files_arrays_and_pil_images_give_the_same_detections(trained, shapes):
+    predictor, path = detection.load(trained.model_dir), shapes / "val/val_0001.png"
+    forms = [str(path), Image.open(path).convert("RGBA"), np.asarray(Image.open(path))]
+    first, *others = (predictor.predict(form, min_score=0).to_coco() for form in forms)
+    assert first
+    assert others == [first, first]
+    with pytest.raises(detection.InputError, match="uint8 RGB"):
+        predictor.predict(np.zeros((9, 9, 3)))
+
+
+def test_a_model_of_a_users_class_runs_its_code_only_with_consent(
+    trained, shapes, tmp_path, capsys
+):
+    model, code = (
+        shutil.copytree(trained.model_dir / "model", tmp_path / "model"),
+        tmp_path / "mine.py",
+    )
+    code.write_text("import detection\nprint('ran')\nclass Mine(detection.RetinaNet): pass")
+    text = (model / "params.yaml").read_text()
+    (model / "params.yaml").write_text(text.replace("type: retinanet", f"type: {code}:Mine"))
+    assert main("eval", model, "--data", shapes) == 2
+    assert capsys.readouterr().out == ""
+    assert main("eval", model, "--data", shapes, "--trust") == 0
+    assert capsys.readouterr().out.startswith("ran")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --config retinanet.yaml --data absent", "absent: no such file or folder"),
+        ("train --config retinanet.yaml --data empty", "holds no labelled images"),
+        ("train --config absent.yaml", "no such recipe"),
+        ("train --config retinanet.yaml --set train.batch_size=x", "train.batch_size cannot be"),
+        ("train --config retinanet.yaml --minutes 0", "--minutes cannot be"),
+        ("train --config mask_rcnn.yaml --data boxes", "architecture.include_mask=false"),
+        (
+            "train --config retinanet.yaml --data boxes --set input.classes=[dog]",
+            "Its classes are cat",
+        ),
+        ("train --config retinanet.yaml --data boxes --set architecture.num_classes=91", "make 2"),
+        (
+            "train --config retinanet.yaml --data boxes --model_dir boxes/a.json",
+            "another --model_dir",
+        ),
+        ("eval empty --data boxes", "empty holds no model"),
+        ("predict absent boxes --out out", "absent does not exist"),
+        ("score boxes/a.json absent.json", "absent.json: No such file"),
+    ],
+)
+def test_bad_input_gets_one_message_before_tensorflow_loads(arguments, message, tmp_path):
+    (tmp_path / "empty").mkdir()
+    write_coco(tmp_path / "boxes/a.json", [[[1, 1, 9, 9]]] * 2)
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    result = command(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_the_demo_trains_quietly_in_a_new_folder_and_says_what_to_type_next(tmp_path):
+    settings = flags([*small_overrides("retinanet.yaml"), "train.total_steps=2"])
+    line = [sys.executable, ROOT / "train.py", "--config", "retinanet.yaml", *settings]
+    env = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
+    result = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
+    assert [each.split()[0] for each in result.stderr.splitlines()] == [
+        "Data:",
+        "Training",
+        *["step"] * 3,
+    ]
+    (run,) = tmp_path.glob("runs/*")
+    assert "Stopped at step 2: the schedule ended" in result.stdout
+    assert f"detection predict runs/{run.name} runs/{run.name}/demo_data/val" in result.stdout
+
+
+def test_a_terminal_gets_a_progress_bar(shapes, tmp_path):
+    ours, theirs = pty.openpty()
+    arguments = ["train", "--config", "retinanet.yaml", "--data", shapes, "--model_dir", tmp_path]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    line = [sys.executable, "-m", "detection", *arguments, *flags(TOY)]
+    shown = b""
+    with subprocess.Popen(line, cwd=ROOT, env=env, stdout=theirs, stderr=theirs):
+        while b"Next:" not in shown and b"Error" not in shown:
+            shown += os.read(ours, 4096)
+    assert "━" in shown.decode()
+    assert b"images/s" in shown
+
+
+@pytest.mark.parametrize(
+    ("image", "side", "size", "levels"),
+    [
+        ((480, 640), 60, (288, 384), (3, 4)),
+        ((480, 640), 400, (288, 384), (3, 5)),
+        ((128, 128), 12, (128, 128), (2, 4)),
+        ((1000, 2000), 20, (384, 800), (2, 4)),
+    ],
+)
+def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_path):
+    path = write_coco(tmp_path / "a.json", [[[0, 0, side, side]] * 150] * 2)
+    for number in (1, 2):
+        Image.new("RGB", image[::-1]).save(tmp_path / f"{number}.png")
+    found, params = splits.read(detection.load_params("retinanet.yaml"), path)
+    params = resolution.from_data(params, found.train)
+    assert params.input.output_size == size
+    assert (params.architecture.min_level, params.architecture.max_level) == levels
+    assert (params.input.max_num_instances, params.postprocess.max_total_size) == (150, 300)
+
+
+def test_a_limit_that_would_drop_objects_is_warned_of(tmp_path, caplog):
+    path = write_coco(tmp_path / "a.json", [[[0, 0, 9, 9]] * 150] * 2)
+    found, params = splits.read(
+        detection.load_params("retinanet_r50_coco.yaml", ["train.batch_size=2"]), path
+    )
+    resolution.from_data(params, found.train)
+    for key in ("input.max_num_instances", "postprocess.max_total_size", "init_learning_rate"):
+        assert key in caplog.text
+    assert "1 of the training images are held out" in caplog.text
