@@ -65,9 +65,7 @@ def main() -> None:
         start(killed, steps).communicate()
         same = outcome(killed) == outcome(unbroken)
     verdict = "equal" if same else "DIFFER FROM"
-    print(
-        f"{args.kills} kills, {mid_write} in a write: weights and history {verdict} the unbroken run's."
-    )
+    print(f"{args.kills} kills, {mid_write} in a write: weights and history {verdict} unbroken.")
     sys.exit(not same)
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 
 class BareLoop(detection.Hook):
-    """After each of the executor's steps, makes one with no guard, no hook and no input to await."""
+    """After each of the executor's steps, makes one with no guard, hook or input to await."""
 
     def begin(self, executor: detection.Executor) -> None:
         model, variables = executor.model, executor.train_step.freezer.trained

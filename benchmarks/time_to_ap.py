@@ -37,7 +37,7 @@ def peers_python(venv: Path) -> Path:
 
 
 def run_ours(args: argparse.Namespace, length: str, folder: Path, metric: str) -> None:
-    line = [sys.executable, ROOT / "train.py", "--config", args.recipe, "--data", args.data]
+    line = [sys.executable, str(ROOT / "train.py"), "--config", args.recipe, "--data", args.data]
     line += ["--model_dir", folder, "--set", f"train.total_steps={length}", "--set", "eval.every=0"]
     started, first_step = time.monotonic(), 0.0
     process = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)

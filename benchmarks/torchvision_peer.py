@@ -102,7 +102,7 @@ def train(model: torch.nn.Module, examples: list[Example], args: argparse.Namesp
         with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bfloat16"):
             losses = model([image / 255 for image, _ in batch], [target for _, target in batch])
         optimizer.zero_grad()
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(weights, 10.0)
         optimizer.step()
         seen += len(batch)

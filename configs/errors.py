@@ -11,11 +11,12 @@ class InputError(ValueError):
 @contextmanager
 def blaming(culprit: object, advice: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turns a library's complaint about `culprit` into an `InputError`."""
+    caught: tuple[type[Exception], ...] = (OSError, *kinds)
     try:
         yield
     except InputError:
         raise
-    except (OSError, *kinds) as error:
+    except caught as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise InputError(f"{culprit}: {reason.rstrip('.')}. {advice}") from error
 

@@ -50,7 +50,7 @@ def flip_left_right(scene: Scene) -> Scene:
 def jitter_scale(
     scene: Scene, zoom: float, size: tuple[int, int], rng: np.random.Generator
 ) -> Scene:
-    """Shows the image `zoom` times as large as fits `size`, cropped at random where it overflows."""
+    """Shows the image `zoom` times as large as fits `size`, cropped at random if it overflows."""
     whole = np.array(scene.image.shape[:2])
     scale = (size / whole).min() * zoom
     window = np.clip(np.round(np.divide(size, scale)), 1, whole).astype(int)

@@ -52,7 +52,7 @@ def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
                     "bbox": rle.toBbox(mask).tolist(),
                     "area": int(visible.sum()),
                     "iscrowd": 0,
-                    "segmentation": {"size": SIZE, "counts": mask["counts"].decode()},  # type: ignore[union-attr]
+                    "segmentation": {"size": SIZE, "counts": mask["counts"].decode()},
                 })  # fmt: skip
         (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco))
     return folder

@@ -24,7 +24,7 @@ _SPLIT_WORDS = {
 
 
 def split_named(*names: str) -> str | None:
-    """The split that the last of these names to speak of one names: `instances_val2017` is `val`."""
+    """The last split that these names speak of: `instances_val2017` is `val`."""
     words = re.findall(r"[a-z]+", " ".join(names).lower())
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
 
@@ -70,9 +70,8 @@ class Folder:
         written = PureWindowsPath(name).parts  # takes both kinds of slash
         if not written:
             return None
-        if not self._images_dir and not any_suffix:
-            if os.path.isfile(direct := label_file.parent / name):
-                return direct
+        if not self._images_dir and not any_suffix and os.path.isfile(label_file.parent / name):
+            return label_file.parent / name
         stem = _key(written[-1] if any_suffix else os.path.splitext(written[-1])[0])
         candidates = self._images_by_stem.get(stem, [])
         if len(candidates) < 2:
@@ -81,12 +80,12 @@ class Folder:
         split = split_named(*label_file.parts[-3:])
 
         def fit(path: Path) -> tuple[int, ...]:
-            shared_tail = os.path.commonprefix([path.parts[::-1], written[::-1]])
-            shared_head = os.path.commonprefix([path.parts, label_file.parts])
+            shared_tail = _alike(path.parts[::-1], written[::-1])
+            shared_head = _alike(path.parts, label_file.parts)
             same_split = split is not None and split_named(*path.parts[-3:-1]) == split
             # VOC keeps a PNG of class colours under each photograph's name.
             is_photograph = not path.parent.name.startswith("Segmentation")
-            return len(shared_tail), same_split, len(shared_head), is_photograph
+            return shared_tail, same_split, shared_head, is_photograph
 
         second, best = sorted(candidates, key=fit)[-2:]
         if fit(second) == fit(best):
@@ -112,6 +111,12 @@ class Folder:
 
 def _images(paths: Iterator[Path] | list[Path]) -> list[Path]:
     return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+
+
+def _alike(first: tuple[str, ...], second: tuple[str, ...]) -> int:
+    """How many parts the two have in common, from the start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _key(name: str) -> str:

@@ -97,7 +97,7 @@ class LabelledImages(Examples):
         squares = np.zeros((len(boxes), side, side), np.uint8)
         for row, each in enumerate(record.objects):
             if side and each.mask:
-                squares[row] = masks.square(each.mask, boxes[row], *image.shape[:2], side)
+                squares[row] = masks.square(each.mask, boxes[row], len(image), image.shape[1], side)
         classes = np.array([self._classes[each.name] for each in record.objects], np.int32)
         crowd = np.array([each.crowd for each in record.objects], bool)
         crowd &= self._settings.skip_crowd_during_training

@@ -22,7 +22,7 @@ def encoded(mask: Segmentation, height: int, width: int) -> Any:
     if isinstance(mask, list):
         return rle.merge(rle.frPyObjects(mask, height, width))
     if isinstance(mask["counts"], list):
-        return rle.frPyObjects(mask, *mask["size"])  # type: ignore[call-overload]
+        return rle.frPyObjects(mask, *mask["size"])
     return mask
 
 

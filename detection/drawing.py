@@ -22,7 +22,7 @@ def draw(
     """pixels: uint8 RGB. Each class has its colour, and each mask one of its own."""
     canvas = np.array(pixels)
     for index, encoded in enumerate(found.encoded_masks or []):
-        inside = rle.decode(encoded) > 0  # type: ignore[arg-type]
+        inside = rle.decode(encoded) > 0
         canvas[inside] = 0.55 * canvas[inside] + 0.45 * np.array(_colour(index))
     image = Image.fromarray(canvas)
     pen = ImageDraw.Draw(image)

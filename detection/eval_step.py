@@ -74,7 +74,7 @@ class EvalStep:
     def _next_outputs(self, batches: Iterator[Tensors]) -> tuple[Tensors, Tensors, Tensors]:
         results = self._strategy.run(self._on_replica, (next(batches),))
         replicas = self._strategy.experimental_local_results(results)
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *replicas)  # type: ignore[no-any-return]
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *replicas)
 
     def _outputs(self, batch: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         model = self._model
@@ -92,4 +92,4 @@ class EvalStep:
 
         names = losses(tf.nest.map_structure(lambda each: each[0], (batch, outputs)))
         signature = dict.fromkeys(names, tf.TensorSpec([]))
-        return tf.map_fn(losses, (batch, outputs), fn_output_signature=signature)  # type: ignore[no-any-return]
+        return tf.map_fn(losses, (batch, outputs), fn_output_signature=signature)

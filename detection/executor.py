@@ -98,7 +98,8 @@ class Executor:
         except Interrupted as stop:
             self.save()
             stop.args = (
-                f"{stop} Step {self.progress.step} is saved: --model_dir {self.folder.path} resumes.",
+                f"{stop} Step {self.progress.step} is saved. "
+                f"To resume, run the same command with --model_dir {self.folder.path}",
             )
             raise
         finally:
@@ -231,7 +232,7 @@ class Executor:
         return self._batches
 
     def _variables(self) -> dict[str, tf.Variable]:
-        groups = {
+        groups: dict[str, dict[Any, tf.Variable]] = {
             "network": variables_by_name(self.model.network),
             "optimizer": dict(enumerate(self.train_step.optimizer.variables)),
             "step": {"loss_scale": self.train_step.loss_scale},

@@ -109,6 +109,6 @@ def _pixels(image: str | os.PathLike[str] | np.ndarray | Image.Image) -> np.ndar
     pixels = np.asarray(image)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise InputError(
-            f"An image must be uint8 RGB [height, width, 3], not {pixels.dtype} {list(pixels.shape)}."
+            f"An image must be uint8 RGB [height, width, 3], not {pixels.dtype} {pixels.shape}."
         )
     return pixels

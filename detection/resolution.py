@@ -141,7 +141,7 @@ def _check_fit(params: Params, train: Split, busiest: int) -> None:
     for key, (limit, victim) in limits.items():
         if over := sum(len(record.objects) > int(limit) for record in train.records):
             log.warning(
-                "%d images have up to %d objects, and %s will leave out all past %s. Set %s to auto.",
+                "%d images have up to %d objects; %s will drop all past %s. Set %s to auto.",
                 *(over, busiest, victim, limit, key),
             )
     rate, samples = params.train.learning_rate.init_learning_rate, params.train.samples_per_step

@@ -31,7 +31,7 @@ class Detections:
         """bool [n, height, width], from a mask model."""
         if self.encoded_masks is None:
             return None
-        masks = [rle.decode(each) for each in self.encoded_masks]  # type: ignore[arg-type]
+        masks = [rle.decode(each) for each in self.encoded_masks]
         return np.array(masks, bool).reshape(-1, *self.image_size)
 
     def to_coco(self) -> list[dict[str, Any]]:
@@ -39,7 +39,7 @@ class Detections:
         entries = []
         for index, (x0, y0, x1, y1) in enumerate(self.boxes.tolist()):
             x0, y0, x1, y1 = (round(value, 2) for value in (x0, y0, x1, y1))
-            entry = {
+            entry: dict[str, Any] = {
                 "category_id": self.category_ids[index],
                 "bbox": [x0, y0, round(x1 - x0, 2), round(y1 - y0, 2)],
                 "score": round(float(self.scores[index]), 6),

@@ -118,7 +118,8 @@ def write_voc(path, objects, filename="", size=(40, 60), extra=""):
         for name, *box in objects
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    head = f"<filename>{filename}</filename><size><width>{size[1]}</width><height>{size[0]}</height></size>"
+    head = f"<filename>{filename}</filename>"
+    head += f"<size><width>{size[1]}</width><height>{size[0]}</height></size>"
     path.write_text(f"<annotation>{head}{listed}</annotation>", "utf-8")
     return path
 

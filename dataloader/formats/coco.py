@@ -88,7 +88,7 @@ def read_truth(path: Path) -> dict[str, Any]:
 
 
 def read_results(path: Path) -> list[dict[str, Any]]:
-    return _typed(list[_Result], _load(path), path, "result")  # type: ignore[no-any-return]
+    return _typed(list[_Result], _load(path), path, "result")
 
 
 def to_coco(split: Split) -> dict[str, Any]:

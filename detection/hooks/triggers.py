@@ -24,7 +24,7 @@ class Trigger(abc.ABC):
 
 
 class Every(Trigger):
-    """`Every(100)` steps, `Every("0.5 epochs")`, `Every("10 minutes")` or `Every("25%")`; 0 is never."""
+    """`Every(100)` steps, `Every("0.5 epochs")`, `Every("10 minutes")`, `Every("25%")`."""
 
     def __init__(self, period: int | str) -> None:
         super().__init__()

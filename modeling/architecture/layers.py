@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 import tf_keras
@@ -10,7 +11,7 @@ from configs.schema import Architecture, NormActivation
 
 Features = dict[int, tf.Tensor]  # by level: [batch, height / 2^level, width / 2^level, channels]
 Activation = Callable[[tf.Tensor], tf.Tensor]
-BatchNorm = tf_keras.layers.BatchNormalization
+BatchNorm: TypeAlias = tf_keras.layers.BatchNormalization
 
 
 class Network(tf_keras.Model):
@@ -36,7 +37,7 @@ def normalize(images: tf.Tensor, image_size: tf.Tensor, settings: Architecture) 
 
 
 def activation(settings: NormActivation) -> Activation:
-    return {"relu": tf.nn.relu, "swish": tf.nn.silu}[settings.activation]  # type: ignore[no-any-return]
+    return {"relu": tf.nn.relu, "swish": tf.nn.silu}[settings.activation]
 
 
 def batch_norm(settings: NormActivation, name: str = "norm", gamma: str = "ones") -> BatchNorm:

@@ -52,7 +52,8 @@ def score(truth: Coco, results: list[dict[str, Any]], with_masks: bool) -> Metri
     """
     images, categories = _numbered(truth["images"]), _numbered(truth["categories"])
     sizes = {
-        each["id"]: [each.get("height") or 1, each.get("width") or 1] for each in truth["images"]
+        each["id"]: {side: each.get(side) or 1 for side in ("height", "width")}
+        for each in truth["images"]
     }
 
     def renumbered(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -73,7 +74,7 @@ def score(truth: Coco, results: list[dict[str, Any]], with_masks: bool) -> Metri
         return renamed
 
     true = hotcoco.COCO({
-        "images": [{"id": n, "height": sizes[i][0], "width": sizes[i][1]} for i, n in images.items()],
+        "images": [{"id": number} | sizes[id_] for id_, number in images.items()],
         "categories": [{"id": number, "name": str(number)} for number in categories.values()],
         "annotations": renumbered(truth["annotations"]),
     })  # fmt: skip

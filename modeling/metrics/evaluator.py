@@ -16,7 +16,7 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def update(self, labels: Arrays, outputs: Arrays) -> None:
-        """Takes a batch from `post_processing`. Each example comes once; `labels["row"]` says which."""
+        """Takes a batch from `post_processing`. Each `labels["row"]` comes once."""
 
     @abc.abstractmethod
     def result(self) -> Metrics:

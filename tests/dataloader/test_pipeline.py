@@ -112,4 +112,3 @@ def test_true_masks_come_back_whole_through_pipeline_and_paste(shared):
     assert metrics["mask_AP"] >= 0.95
     assert metrics["mask_APmax200"] > metrics["mask_AP"]
     assert metrics["APmax200"] == pytest.approx(1)
-    print(metrics)

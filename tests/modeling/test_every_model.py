@@ -112,6 +112,7 @@ def test_a_few_images_are_overfitted_and_the_saved_model_detects_the_same(recipe
         "train.learning_rate={type: cosine, init_learning_rate: 5e-3, warmup_steps: 5}",
         "norm_activation.batch_norm_momentum=0.8",
         "resnet.flavor=legacy",
+        "train.total_steps=150",
     )
     inputs, step, optimizer = batch(OBJECTS), gradient_step(model), model.build_optimizer()
     variables = model.network.trainable_variables
@@ -119,7 +120,7 @@ def test_a_few_images_are_overfitted_and_the_saved_model_detects_the_same(recipe
     apply = tf.function(
         lambda g: optimizer.apply_gradients(zip(g, variables, strict=True)), autograph=False
     )
-    for number in range(100):
+    for number in range(150):
         apply(step(inputs | {"seed": inputs["seed"] + number})[1])
 
     weights = {name: each.numpy() for name, each in variables_by_name(model.network).items()}
