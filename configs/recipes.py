@@ -2,19 +2,21 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from configs import yaml_text
+from configs import legacy, yaml_text
 from configs.errors import InputError, blaming
 
 Tree = dict[str, Any]
+_KEY = r"[A-Za-z_][\w.]*\s*"
 SHIPPED = Path(__file__).parent
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
-_WHOLE_VALUES = ("classes", "more_val")
+_WHOLE_VALUES = ("classes", "more_val", "backbone_options")
 
 
 def shipped_recipes() -> list[str]:
@@ -22,7 +24,10 @@ def shipped_recipes() -> list[str]:
 
 
 def read(recipe: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Tree:
-    """The recipe on top of those it extends, and the `KEY=VALUE` overrides on top of that."""
+    """The recipe on top of those it extends, and the overrides on top of that.
+
+    An override is `KEY=VALUE`, several such with commas between, a YAML or JSON map, or a file.
+    """
     tree = _read_file(_find(str(recipe), Path()), ())
     for override in overrides:
         tree = merge(tree, _parse_override(override))
@@ -62,19 +67,30 @@ def _find(name: str, beside: Path, asker: Path | None = None) -> Path:
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Tree:
     if path in extended_by:
         raise InputError(f"{path} extends itself by way of {extended_by[-1]}. Break the circle.")
-    with blaming(path, "Correct the YAML.", yaml.YAMLError, RecursionError):
+    with blaming(path, "Correct the YAML.", yaml.YAMLError):
         tree = yaml_text.loads(path.read_bytes())
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no settings. A recipe is made of `key: value` lines.")
+    tree = legacy.translate(tree)
     if (parent := tree.pop("extends", None)) is None:
         return tree
     return merge(_read_file(_find(str(parent), path.parent, path), (*extended_by, path)), tree)
 
 
 def _parse_override(override: str) -> Tree:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip():
-        raise InputError(f"--set {override}: write KEY=VALUE, as in train.batch_size=4.")
-    advice = f"The value is read as YAML; to pass it as text, write \"{key}='{text}'\"."
+    if os.path.isfile(override):
+        return _read_file(Path(override).resolve(), ())
+    advice = "It is read as YAML; put a value in 'quotes' to pass it as text."
     with blaming(f"--set {override}", advice, yaml.YAMLError):
-        return nested(key.strip(), yaml_text.loads(text) if text.strip() else "")
+        if re.match(rf"\s*{_KEY}=", override):
+            tree: Tree = {}
+            for assignment in re.split(rf",(?=\s*{_KEY}=)", override):
+                key, _, text = assignment.partition("=")
+                tree = merge(
+                    tree, nested(key.strip(), yaml_text.loads(text) if text.strip() else "")
+                )
+        elif not isinstance(tree := yaml_text.loads(override), dict):
+            raise InputError(
+                f"--set {override}: write KEY=VALUE, a YAML map, or the path of a file."
+            )
+    return legacy.translate(tree)

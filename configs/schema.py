@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from configs.section import (
     Auto,
@@ -18,13 +18,32 @@ from configs.section import (
 from configs.training import Eval, Summary, Train
 
 Precision = Literal["float32", "bfloat16", "float16"]
+Degrees = Annotated[float, Field(ge=0, le=45)]
 Level = Annotated[int, Field(ge=2, le=8)]
+
+
+def is_url(path: object) -> bool:
+    """Whether only `tf.io.gfile` can reach it, as with `gs://…`."""
+    return isinstance(path, str) and "://" in path
+
+
+class StrategyConfig(Section):
+    num_gpus: Natural | None = setting(None, "GPUs to use on each machine; null is all.")
+    cpu_replicas: Count | None = setting(None, "Split the CPU into this many devices, to test.")
+    all_reduce_alg: Literal["nccl", "hierarchical_copy", "ring"] | None = setting(
+        None, "How gradients are summed among devices; null leaves it to TensorFlow."
+    )
+    num_packs: Natural = setting(1, "Messages that the GPUs of one machine sum gradients in.")
+    worker_hosts: str | None = setting(None, "Every worker's HOST:PORT, with commas between.")
+    task_index: int = setting(-1, "This worker's place among them; 0 is the chief.")
+    tpu: str | None = setting(None, "The TPU's name; null is `local`, that of a TPU VM.")
 
 
 class Data(Section):
     path: str | None = setting(None, "`--data`; null is the demo set.")
     val_path: str | None = setting(None, "`--val_data`.")
     images: str | None = setting(None, "`--images`.")
+    format: str | None = setting(None, "`--format`, where a folder holds labels in several.")
     more_val: dict[str, str] = setting({}, "Further validation sets, as name: path.")
 
 
@@ -37,8 +56,17 @@ class Input(Section):
     )
     max_num_instances: Count | Auto = setting(100, "Most objects of one image that train.")
     aug_rand_hflip: bool = setting(True, "Flip half of the images left to right.")
-    aug_scale_min: Positive = setting(1.0, "Least random zoom.")
+    aug_rand_vflip: bool = setting(False, "Flip half of them top to bottom.")
+    aug_rand_quarter_turns: bool = setting(False, "Turn them by a random multiple of 90 degrees.")
+    aug_rotate_degrees: Degrees = setting(0.0, "Turn them by up to this much either way.")
+    aug_shear_degrees: Degrees = setting(0.0, "Shear them by up to this much either way.")
+    aug_color_jitter: Fraction = setting(0.0, "Vary brightness, contrast, saturation and hue.")
+    aug_mosaic: Fraction = setting(0.0, "Share of examples made of four images.")
+    aug_scale_min: Positive = setting(1.0, "Least random zoom. 0.1 to 2 is large-scale jitter.")
     aug_scale_max: Positive = setting(1.0, "Greatest random zoom; what overflows is cropped.")
+    repeat_factor_threshold: Fraction = setting(
+        0.0, "Repeat the images of classes that are in less than this share of them; 0 is off."
+    )
     skip_crowd_during_training: bool = setting(
         True, "Crowds are neither objects nor background; false makes them objects."
     )
@@ -76,8 +104,13 @@ class Input(Section):
 
 
 class Architecture(Section):
-    backbone: Literal["resnet"] = setting("resnet", "The backbone.")
-    multilevel_features: Literal["fpn"] = setting("fpn", "The neck.")
+    backbone: Literal[
+        "resnet", "spinenet", "spinenet_mobile", "mobilenet", "mobiledet", "efficientnet"
+    ] = setting("resnet", "Our ResNet, or a backbone of `official.vision`.")
+    backbone_options: dict[str, JsonValue] = setting(
+        {}, "For the latter: fields of its class in `official.vision.configs.backbones`."
+    )
+    multilevel_features: Literal["fpn", "identity"] = setting("fpn", "The neck.")
     min_level: Level | Auto = setting(3, "Finest pyramid level; its stride is 2^level.")
     max_level: Level | Auto = setting(7, "Coarsest pyramid level.")
     num_classes: Annotated[int, Field(ge=2)] | Auto = setting(
@@ -142,6 +175,10 @@ class ResNet(Section):
     )
 
 
+class SpineNet(Section):
+    model_id: str = setting("49", "Which SpineNet.")
+
+
 class FPN(Section):
     fpn_feat_dims: Count = setting(256, "Channels of every level.")
     use_batch_norm: bool = setting(True, "Normalise each level's output.")
@@ -161,9 +198,11 @@ class Params(Section):
         0, "Fixes weights, data order and augmentation."
     )
     model_dir: str = setting("", "`--model_dir`; empty is a new folder under `runs/`.")
-    strategy_type: Literal["auto", "off", "one_device", "mirrored"] = setting(
-        "auto", "The `tf.distribute` strategy; `auto` uses every GPU."
-    )
+    strategy_type: Literal[
+        "auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "tpu"
+    ] = setting("auto", "The `tf.distribute` strategy; `auto` uses every GPU and worker.")
+    use_tpu: bool = setting(False, "Makes the strategy `auto` mean `tpu`.")
+    strategy_config: StrategyConfig = StrategyConfig()
     enable_xla: bool | Auto = setting("auto", "Compile the steps; `auto` does on accelerators.")
     enable_summary: bool = setting(False, "Write TensorBoard summaries.")
     data: Data = Data()
@@ -172,11 +211,19 @@ class Params(Section):
     anchor: Anchor = Anchor()
     norm_activation: NormActivation = NormActivation()
     resnet: ResNet = ResNet()
+    spinenet: SpineNet = SpineNet()
     fpn: FPN = FPN()
     postprocess: Postprocess = Postprocess()
     train: Train = Train()
     eval: Eval = Eval()
     summary: Summary = Summary()
+
+    @field_validator("strategy_type", mode="before")
+    @classmethod
+    def _synchronous(cls, value: object) -> object:
+        if value == "parameter_server":
+            raise ValueError("multi_worker_mirrored, since parameter servers update asynchronously")
+        return value
 
     @property
     def num_classes(self) -> int:

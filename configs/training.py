@@ -102,6 +102,9 @@ class Unfreeze(Section):
 class Train(Section):
     batch_size: Count = setting(64, "Images per batch, over all devices.")
     accumulate_steps: Count = setting(1, "Batches per update.")
+    iterations_per_loop: Count | Auto = setting(
+        "auto", "Most steps per call from Python; `auto` is 100 on accelerators and 1 on a CPU."
+    )
     total_steps: Auto | Duration = setting(
         22500, "Length of the run; `auto` is 12 to 100 epochs, the more the smaller the data."
     )
@@ -157,6 +160,11 @@ class Eval(Section):
     batch_size: Count = setting(8, "Images per batch, over all devices.")
     every: Duration = setting(1000, "How often; 0 is only at the end.")
     eval_samples: Count | None = setting(None, "At most this many images of each set; null is all.")
+    val_json_file: str = setting("", "A COCO file whose labels replace the validation data's own.")
+    min_eval_interval: NonNegative = setting(180, "For `--mode eval`: seconds between evaluations.")
+    eval_timeout: NonNegative | None = setting(
+        None, "For `--mode eval`: seconds to wait for a checkpoint; null is for ever."
+    )
     train_samples: Natural = setting(0, "Also score this many training images, as `train_sample`.")
     loss: bool = setting(False, "Also compute the losses.")
     keep_best: tuple[Best, ...] = setting(

@@ -1,9 +1,13 @@
 """YAML as users expect it: `1e-4` is a number, `off` is a word, and a key stands once."""
 
+import math
 import re
+from itertools import chain
 from typing import Any, ClassVar
 
 import yaml
+
+from configs import limits
 
 _SCALARS = {  # the core schema of YAML 1.2; PyYAML's own follows 1.1
     "null": r"~|null|Null|NULL|",
@@ -17,14 +21,38 @@ _SCALARS = {  # the core schema of YAML 1.2; PyYAML's own follows 1.1
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._sizes: dict[int, float] = {}  # of each node, with its aliases written out
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        self._depth += 1
+        if self._depth > limits.NESTING:
+            raise yaml.YAMLError(f"it is nested deeper than the limit of {limits.NESTING}")
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(node, yaml.CollectionNode) and not is_alias:
+            parts = node.value if isinstance(node, yaml.SequenceNode) else [*chain(*node.value)]
+            # A collection with no size yet is one that holds itself.
+            sizes = (
+                1 if isinstance(p, yaml.ScalarNode) else self._sizes.get(id(p), math.inf)
+                for p in parts
+            )
+            self._sizes[id(node)] = 1 + sum(sizes)
+            if self._sizes[id(node)] > limits.YAML_VALUES:
+                raise yaml.YAMLError(f"it expands past the limit of {limits.YAML_VALUES:,} values")
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
                 )
-            seen.add(str(key.value))
+            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
         return super().construct_mapping(node, deep)
 
 

@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+from configs import limits
 from configs.errors import InputError
 from dataloader import images
 from dataloader.records import DataSet, Object, Problem, Record
 
-# Up to this many bytes of images, all are decoded before training. Beyond, only headers are read.
-_SMALL_SET = 300 * 2**20
+# Up to this size, all images are decoded before training. Beyond it, only their headers are read.
+_SMALL_SET_IMAGES, _SMALL_SET_BYTES = 5000, 300 * 2**20
 # Labelling tools round, so a box this far past the edge is clipped without a word.
 _EDGE_TOLERANCE = 1.0
 
@@ -18,7 +19,8 @@ _EDGE_TOLERANCE = 1.0
 def checked(data: DataSet) -> DataSet:
     """The data with true image sizes and sound boxes, and a `Problem` for all that changed."""
     paths = [record.path for split in data.splits.values() for record in split.records]
-    decode = sum(os.path.getsize(path) for path in paths if os.path.isfile(path)) <= _SMALL_SET
+    sizes = (os.path.getsize(path) for path in paths if os.path.isfile(path))
+    decode = len(paths) <= _SMALL_SET_IMAGES and sum(sizes) <= _SMALL_SET_BYTES
     splits, problems = {}, list(data.problems)
     for name, split in data.splits.items():
         has_masks = any(each.mask for record in split.records for each in record.objects)
@@ -34,14 +36,23 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
     def problem(kind: str, detail: str) -> Problem:
         return Problem(kind, record.path, f"{record.path}: {detail}")
 
-    if not os.path.isfile(record.path):
-        return None, [problem("missing_image", f"not found, but named by {record.label_file}")]
-    try:
-        height, width, sideways = images.read_header(record.path)
-        if decode:
-            height, width = images.read_image(record.path).shape[:2]
-    except InputError:
-        return None, [problem("unreadable_image", "not an image, or cut short")]
+    if len(record.objects) > limits.OBJECTS_PER_IMAGE:
+        raise limits.LimitError(
+            f"{record.path} has {len(record.objects):,} objects, past the limit of "
+            f"{limits.OBJECTS_PER_IMAGE:,}. Cut it into tiles."
+        )
+    height, width, sideways = record.height, record.width, False
+    if not record.stored:  # an image within another file is checked as it is met
+        if not os.path.isfile(record.path):
+            return None, [problem("missing_image", f"not found, but named by {record.label_file}")]
+        try:
+            height, width, sideways = images.read_header(record.path)
+            if decode:
+                height, width = images.read_image(record.path).shape[:2]
+        except limits.LimitError:
+            raise
+        except InputError:
+            return None, [problem("unreadable_image", "not an image, or cut short")]
 
     problems = []
     if record.height and record.width and (record.height, record.width) != (height, width):

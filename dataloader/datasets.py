@@ -1,6 +1,7 @@
 """Opens a data set of any format, and shapes its splits and classes for a run."""
 
 import importlib
+import os
 import pkgutil
 from collections import Counter
 from dataclasses import replace
@@ -9,30 +10,53 @@ from pathlib import Path
 import numpy as np
 
 from configs.errors import InputError
-from dataloader import checks, formats, images
+from configs.schema import is_url
+from dataloader import audit, checks, formats, images
 from dataloader.folder import Folder
-from dataloader.records import DataSet, Id, Split
+from dataloader.formats import tfrecord
+from dataloader.records import DataSet, Id, Split, in_bulk
 
 
-def read(path: Path, images_dir: Path | None = None) -> DataSet:
-    folder = Folder(path, images_dir)
+@in_bulk()
+def read(
+    path: str | Path, images_dir: str | Path | None = None, format_: str | None = None
+) -> DataSet:
+    """`path` is a folder, an annotation file, or a pattern or URL of TFRecord files."""
+    path = os.path.expanduser(path)
+    if is_url(path) or (set("*?[") & set(path) and not os.path.exists(path)):
+        data = tfrecord.read_pattern(path)
+    else:
+        data = _read_folder(
+            Folder(Path(path), Path(images_dir).expanduser() if images_dir else None), format_
+        )
+    if not any(split.records for split in data.splits.values()):
+        raise InputError(f"{path}: the labels list no images. Export them again.")
+    data = checks.checked(_with_distinct_ids(data))
+    data.problems.extend(audit.across_splits(data))
+    return data
+
+
+def _read_folder(folder: Folder, format_: str | None) -> DataSet:
     names = [module.name for module in pkgutil.iter_modules(formats.__path__)]
-    readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in names]
+    if format_ and format_ not in names:
+        raise InputError(f"--format cannot be '{format_}': give one of {', '.join(names)}.")
+    readers = [
+        importlib.import_module(f"{formats.__name__}.{n}")
+        for n in ([format_] if format_ else names)
+    ]
     found = [data for reader in readers if (data := reader.read(folder))]
     if not found:
         holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
         raise InputError(
-            f"{path} holds {holds}. Give a folder or annotation file in one of these formats: "
-            f"{', '.join(names)}."
+            f"{folder.path} holds {holds} in a known format: {format_ or ', '.join(names)}. "
+            "YOLO's text files need a data.yaml, obj.names or classes.txt."
         )
     if len(found) > 1:
+        formats_found = ", ".join(each.format for each in found)
         raise InputError(
-            f"{path} holds labels in several formats: {', '.join(each.format for each in found)}. "
-            "Give --data the folder or file of one, and --images the images' folder."
+            f"{folder.path} holds labels in several formats: {formats_found}. Choose with --format."
         )
-    if not any(split.records for split in found[0].splits.values()):
-        raise InputError(f"{path}: the labels list no images. Export them again.")
-    return checks.checked(_with_distinct_ids(found[0]))
+    return found[0]
 
 
 def hold_out(split: Split, seed: int) -> tuple[Split, Split]:
@@ -72,10 +96,6 @@ def with_classes(split: Split, renames: dict[str, str]) -> Split:
             for record in records
         ]
     return Split(records, {name: ids[name] for name in names})
-
-
-def class_counts(split: Split) -> Counter[str]:
-    return Counter(each.name for record in split.records for each in record.objects)
 
 
 def _with_distinct_ids(data: DataSet) -> DataSet:

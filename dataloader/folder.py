@@ -1,5 +1,6 @@
 """A data folder, walked once: its files by kind, its images by name, and its split names."""
 
+import json
 import os
 import re
 import unicodedata
@@ -7,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from configs.errors import InputError
+from configs.errors import InputError, blaming, some_of
 from dataloader import images
+from dataloader.records import Record
 
 _SPLIT_WORDS = {
     "train": "train",
@@ -44,6 +47,31 @@ def files_under(root: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
+def read_lines(path: Path, strip: bool = True) -> list[str]:
+    with blaming(path, "Save it as UTF-8.", UnicodeError):
+        lines = path.read_text("utf-8-sig").split("\n")
+    return [line.strip() for line in lines] if strip else lines
+
+
+def read_json(path: Path) -> Any:
+    with blaming(path, "It must be whole, valid JSON.", ValueError, RecursionError):
+        return json.loads(path.read_bytes())
+
+
+def one_per_split(files: list[Path], folder: "Folder") -> dict[str, Path]:
+    """For formats that keep all the labels of a split in one file."""
+    by_split = defaultdict(list)
+    for path in files:
+        by_split[folder.split_of(path) or "train"].append(path)
+    for name, paths in by_split.items():
+        if len(paths) > 1:
+            raise InputError(
+                f"{some_of(paths)} could each be the {name} labels. Choose by giving the files "
+                "to --data and --val_data."
+            )
+    return {name: paths[0] for name, paths in by_split.items()}
+
+
 class Folder:
     """What `--data` points at: a folder, or one annotation file in it."""
 
@@ -54,11 +82,29 @@ class Folder:
             raise InputError(f"{images_dir}: no such folder. Check --images.")
         self.path = Path(os.path.abspath(path))
         self.root = self.path if path.is_dir() else self.path.parent
-        self._images_dir = Path(os.path.abspath(images_dir)) if images_dir else None
+        self.images_dir = Path(os.path.abspath(images_dir)) if images_dir else None
         self._files = list(files_under(self.root)) if path.is_dir() else [self.path]
 
     def files(self, *suffixes: str) -> list[Path]:
-        return [path for path in self._files if path.suffix.lower() in suffixes]
+        """Those with one of these endings; with none given, all."""
+        if not suffixes:
+            return self._files
+        return [path for path in self._files if path.name.lower().endswith(suffixes)]
+
+    def around(self, *suffixes: str) -> "Folder":
+        """The whole folder, where only one file was named and it has one of these endings."""
+        named_one = self.path.is_file() and self.files(*suffixes)
+        return Folder(self.root, self.images_dir) if named_one else self
+
+    def images(self) -> list[Path]:
+        return [path for paths in self._images_by_stem.values() for path in paths]
+
+    def by_split(self, records: list[Record]) -> dict[str, list[Record]]:
+        """For formats with a label file per image: by the folders that those lie in."""
+        splits = defaultdict(list)
+        for record in records:
+            splits[self.split_of(record.label_file.parent) or "train"].append(record)
+        return splits
 
     def split_of(self, path: Path) -> str | None:
         # Above the root, a name counts only if it is nothing but a split's, as in `valid/a.json`.
@@ -70,7 +116,7 @@ class Folder:
         written = PureWindowsPath(name).parts  # takes both kinds of slash
         if not written:
             return None
-        if not self._images_dir and not any_suffix and os.path.isfile(label_file.parent / name):
+        if not self.images_dir and not any_suffix and os.path.isfile(label_file.parent / name):
             return label_file.parent / name
         stem = _key(written[-1] if any_suffix else os.path.splitext(written[-1])[0])
         candidates = self._images_by_stem.get(stem, [])
@@ -97,8 +143,8 @@ class Folder:
 
     @cached_property
     def _images_by_stem(self) -> dict[str, list[Path]]:
-        if self._images_dir:
-            found = _images(files_under(self._images_dir))
+        if self.images_dir:
+            found = _images(files_under(self.images_dir))
         else:
             found = _images(files_under(self.root) if self.path.is_file() else self._files)
             if not found and self.root.name.lower() in ("annotations", "labels"):

@@ -1,35 +1,63 @@
 """Decodes image files into the pixels that a viewer shows."""
 
+import io
+import warnings
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
+from configs import limits
 from configs.errors import InputError, blaming
+from dataloader.records import Record
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 _ADVICE = "Replace the file or remove it."
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we report faults ourselves
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have our limit
 
 
 def read_image(path: Path) -> np.ndarray:
     """Returns uint8 RGB, [height, width, 3], turned as its EXIF orientation says."""
-    with blaming(path, _ADVICE, cv2.error):
-        encoded = np.fromfile(path, np.uint8)
+    with blaming(path, _ADVICE):
+        return decode(path.read_bytes(), path)
+
+
+def pixels_of(record: Record) -> np.ndarray:
+    return record.stored() if record.stored else read_image(record.path)
+
+
+def decode(content: bytes, name: object, mode: int = cv2.IMREAD_COLOR_RGB) -> np.ndarray:
+    with _opened(io.BytesIO(content), name), blaming(name, _ADVICE, cv2.error):
         # Unlike `imread`, `imdecode` refuses a truncated file.
-        pixels = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if encoded.size else None
+        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), mode)
     if pixels is None:
-        raise InputError(f"{path}: not an image, or cut short. {_ADVICE}")
+        raise InputError(f"{name}: not an image, or cut short. {_ADVICE}")
     return pixels
 
 
 def read_header(path: Path) -> tuple[int, int, bool]:
     """Height and width as displayed, and whether EXIF turns the image on its side."""
-    with blaming(path, _ADVICE, Image.DecompressionBombError), Image.open(path) as image:
+    with blaming(path, _ADVICE, SyntaxError, ValueError), _opened(path, path) as image:
         sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         width, height = image.size
-        # Pillow has already turned a TIFF's size.
-        turn = sideways and image.format != "TIFF"
+        turn = sideways and image.format != "TIFF"  # Pillow has already turned a TIFF's size
     return (width, height, sideways) if turn else (height, width, sideways)
+
+
+def _opened(source: Path | io.BytesIO, name: object) -> Image.Image:
+    """Reads no more than the header, so an image past the limit costs no memory."""
+    try:
+        image = Image.open(source)
+        if image.width * image.height <= limits.IMAGE_PIXELS:
+            return image
+        image.close()
+    except Image.DecompressionBombError:
+        pass
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"{name}: not an image, or cut short. {_ADVICE}") from error
+    raise limits.LimitError(
+        f"{name} is past the limit of {limits.IMAGE_PIXELS:,} pixels. Cut it into tiles."
+    )

@@ -2,12 +2,14 @@
 
 import logging
 import threading
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from configs.errors import InputError
+from configs.errors import InputError, blaming
 from configs.schema import Params
 from configs.section import resolved
 from dataloader import images, masks, problems, resize
@@ -37,6 +39,7 @@ class LabelledImages(Examples):
         self._classes = {name: index + 1 for index, name in enumerate(params.input.class_names)}
         self._cache: dict[int, Scene] = {}
         self._room = cache_bytes
+        self._truth: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._unreadable: set[int] = set()
 
@@ -47,7 +50,19 @@ class LabelledImages(Examples):
         return str(self.split.records[row].path)
 
     def truth(self) -> dict[str, Any]:
-        return coco.to_coco(self.split)
+        self._truth = self._truth or coco.to_coco(self.split, with_masks=bool(self._mask_side))
+        return self._truth
+
+    def repeat_factors(self) -> np.ndarray | None:
+        """Those of LVIS (Gupta et al., 2019): the root of how much too rare the rarest class is."""
+        if not (threshold := self._settings.repeat_factor_threshold):
+            return None
+        classes = [{o.name for o in record.objects if not o.crowd} for record in self.split.records]
+        images_with = Counter(name for names in classes for name in names)
+        rarest = [
+            min((images_with[name] for name in names), default=len(self)) for names in classes
+        ]
+        return np.maximum(1, np.sqrt(threshold * len(self) / np.array(rarest)))
 
     def spec(self) -> dict[str, tf.TensorSpec]:
         return super().spec() | {"images": tf.TensorSpec([None, None, 3], tf.uint8)}
@@ -55,7 +70,9 @@ class LabelledImages(Examples):
     def load(self, row: int, rng: np.random.Generator | None) -> Arrays:
         scene = self._scene(row)
         if rng is not None:
-            scene = augment(scene, self._settings, rng)
+            scene = augment(
+                scene, self._settings, rng, lambda: self._scene(int(rng.integers(len(self))))
+            )
         if len(scene.boxes) > self._limit:  # the run has warned of it; crowds go first
             scene = scene.keeping(np.argsort(scene.crowd, kind="stable")[: self._limit])
         objects = {
@@ -80,11 +97,14 @@ class LabelledImages(Examples):
             return self._cache[row]
         record = self.split.records[row]
         try:
-            scene = self._decode(record, images.read_image(record.path))
+            pixels = images.pixels_of(record)
+            if pixels.shape[:2] != (record.height, record.width):
+                raise InputError(f"{record.path}: its size is not the one that its labels give.")
+            scene = self._decode(record, pixels)
         except InputError as error:
             self._note_unreadable(row, error)
             blank = np.zeros((record.height, record.width, 3), np.uint8)
-            return self._decode(record, blank).keeping(np.array([], int))
+            return self._decode(replace(record, objects=()), blank)
         size = scene.image.nbytes + scene.masks.nbytes
         with self._lock:
             if size <= self._room and row not in self._cache:
@@ -97,7 +117,10 @@ class LabelledImages(Examples):
         squares = np.zeros((len(boxes), side, side), np.uint8)
         for row, each in enumerate(record.objects):
             if side and each.mask:
-                squares[row] = masks.square(each.mask, boxes[row], len(image), image.shape[1], side)
+                with blaming(f"{record.path}: a mask", "Export the labels again.", ValueError):
+                    squares[row] = masks.square(
+                        each.mask, boxes[row], len(image), image.shape[1], side
+                    )
         classes = np.array([self._classes[each.name] for each in record.objects], np.int32)
         crowd = np.array([each.crowd for each in record.objects], bool)
         crowd &= self._settings.skip_crowd_during_training

@@ -6,19 +6,32 @@ import cv2
 import numpy as np
 from pycocotools import mask as rle
 
+from configs import limits
 from dataloader.records import Segmentation
 
 
 def usable(segmentation: Any) -> Segmentation | None:
     """The segmentation without polygons of under three points; None if nothing is left."""
-    if not segmentation or isinstance(segmentation, dict):
-        return {**segmentation, "size": list(segmentation["size"])} if segmentation else None
+    if not segmentation:
+        return None
+    if isinstance(segmentation, dict):
+        (height, width), counts = segmentation["size"], segmentation["counts"]
+        if min(height, width) < 1 or height * width > limits.IMAGE_PIXELS:
+            raise ValueError(f"a mask of {width} x {height} is empty, or past the limit on pixels")
+        if isinstance(counts, list) and (sum(counts) != height * width or min(counts) < 0):
+            raise ValueError("a mask's counts do not add up to its size")
+        return {"size": [height, width], "counts": counts}
     polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
-    return [each[: len(each) // 2 * 2] for each in polygons if len(each) >= 6] or None
+    polygons = [each[: len(each) // 2 * 2] for each in polygons if len(each) >= 6]
+    if not all(max(max(each), -min(each)) <= limits.POLYGON_COORDINATE for each in polygons):
+        raise ValueError(f"a polygon reaches past the limit of {limits.POLYGON_COORDINATE} pixels")
+    return polygons or None
 
 
 def encoded(mask: Segmentation, height: int, width: int) -> Any:
     """Compressed RLE. Polygons are drawn on an image of the given size."""
+    if callable(mask):
+        return rle.encode(np.asfortranarray(mask() > 0, np.uint8))
     if isinstance(mask, list):
         return rle.merge(rle.frPyObjects(mask, height, width))
     if isinstance(mask["counts"], list):
@@ -26,15 +39,25 @@ def encoded(mask: Segmentation, height: int, width: int) -> Any:
     return mask
 
 
+def portable(mask: Segmentation) -> list[list[float]] | dict[str, Any]:
+    """As it can stand in a COCO file."""
+    if not callable(mask):
+        return mask
+    compressed = encoded(mask, 0, 0)
+    return {"size": compressed["size"], "counts": compressed["counts"].decode()}
+
+
 def bounding_box(mask: Segmentation) -> list[float]:
     """x, y, width, height."""
-    if isinstance(mask, dict):
-        return [float(value) for value in rle.toBbox(encoded(mask, *mask["size"]))]
+    if not isinstance(mask, list):
+        return [float(value) for value in rle.toBbox(encoded(mask, 0, 0))]
     points = np.concatenate(mask).reshape(-1, 2)
     return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()]
 
 
 def area(mask: Segmentation) -> float:
+    if not isinstance(mask, list):
+        return float(rle.area(encoded(mask, 0, 0)))
     x, y, width, height = bounding_box(mask)
     return float(rle.area(encoded(mask, max(0, int(y + height)) + 2, max(0, int(x + width)) + 2)))
 

@@ -38,6 +38,10 @@ class Examples(abc.ABC):
         arrays = self.load(0, None)
         return {key: tf.TensorSpec(np.shape(each), each.dtype) for key, each in arrays.items()}
 
+    def repeat_factors(self) -> np.ndarray | None:
+        """How often each row is to come in one pass over the data, if not just once."""
+        return None
+
     def truth(self) -> object:
         """What an evaluator's `reset` is given."""
         return self
@@ -53,6 +57,8 @@ class Pipeline:
     def __init__(self, examples: Examples, seed: int = 0) -> None:
         self.examples = examples
         self._seed = seed
+        factors = examples.repeat_factors()
+        self._ends = np.cumsum(np.ones(len(examples)) if factors is None else factors)
         self._order = functools.lru_cache(maxsize=2)(self._shuffled)
         self._fault: InputError | None = None
 
@@ -67,12 +73,17 @@ class Pipeline:
             raise
 
     def row_at(self, position: int) -> int:
-        """The row that training takes after `position` others. Each epoch takes each row once."""
-        epoch, index = divmod(position, len(self.examples))
+        """The row that training takes after `position` others. Each pass takes every row."""
+        epoch, index = divmod(position, int(self._ends[-1]))
         return int(self._order(epoch)[index])
 
-    def training(self, batch_size: int, position: int = 0) -> tf.data.Dataset:
-        """Augmented batches without end, starting `position` examples into the run."""
+    def training(
+        self, batch_size: int, position: int = 0, share: tf.distribute.InputContext | None = None
+    ) -> tf.data.Dataset:
+        """Augmented batches without end, starting `position` examples into the run.
+
+        With `share`, these are one worker's parts of them, one for each of its devices in turn.
+        """
 
         def example(position: int) -> Arrays:
             rng = np.random.default_rng([self._seed, 1, position])
@@ -80,9 +91,11 @@ class Pipeline:
             seed = rng.integers(2**31, size=2, dtype=np.int32)
             return self.examples.load(row, rng) | {"row": np.array(row, np.int32), "seed": seed}
 
-        return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size)
+        return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size, share)
 
-    def evaluation(self, batch_size: int) -> tf.data.Dataset:
+    def evaluation(
+        self, batch_size: int, share: tf.distribute.InputContext | None = None
+    ) -> tf.data.Dataset:
         """Every example in order and unchanged, padded to whole batches; then the same again."""
         count = len(self.examples)
 
@@ -93,14 +106,25 @@ class Pipeline:
             }
 
         padded = count + -count % batch_size
-        return self._batches(tf.data.Dataset.range(padded), example, batch_size)
+        return self._batches(tf.data.Dataset.range(padded), example, batch_size, share)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self._seed, 0, epoch]).permutation(len(self.examples))
+        rng = np.random.default_rng([self._seed, 0, epoch])
+        order = rng.permutation(int(self._ends[-1]))
+        # Evenly spaced points give each row its factor, rounded up or down at random.
+        return np.searchsorted(self._ends, order + rng.random(), side="right")
 
     def _batches(
-        self, numbers: tf.data.Dataset, example: Callable[[int], Arrays], batch_size: int
+        self,
+        numbers: tf.data.Dataset,
+        example: Callable[[int], Arrays],
+        batch_size: int,
+        share: tf.distribute.InputContext | None,
     ) -> tf.data.Dataset:
+        if share:
+            workers, worker = share.num_input_pipelines, share.input_pipeline_id
+            numbers = numbers.batch(batch_size // workers).shard(workers, worker).unbatch()
+            batch_size = share.get_per_replica_batch_size(batch_size)
         added = {"row": tf.TensorSpec([], tf.int32), "seed": tf.TensorSpec([2], tf.int32)}
         spec = self.examples.spec() | added
 
@@ -118,9 +142,14 @@ class Pipeline:
             return self.examples.finish({k: tf.ensure_shape(v, spec[k].shape) for k, v in named})
 
         # Only for a data set that never ends does tf.distribute keep the batch size static.
-        examples = numbers.repeat().map(
-            tf.autograph.experimental.do_not_convert(in_graph),
-            num_parallel_calls=os.cpu_count(),
-            deterministic=True,
+        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        examples = (
+            numbers.repeat()
+            .apply(endless)
+            .map(
+                tf.autograph.experimental.do_not_convert(in_graph),
+                num_parallel_calls=os.cpu_count(),
+                deterministic=True,
+            )
         )
         return examples.batch(batch_size, drop_remainder=True).prefetch(2)

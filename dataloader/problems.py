@@ -19,37 +19,51 @@ class Kind(NamedTuple):
     outcome: str
     remedy: str
     costs: Literal["image", "object"] | None = None
+    is_fault: bool = True  # if not, `input.strict` lets it pass
 
 
 KINDS = {
     "missing_image": Kind(
-        "missing images skipped", "Restore them, or name their folder with --images.", "image"
+        "Missing images skipped", "Restore them, or name their folder with --images.", "image"
     ),
-    "unreadable_image": Kind("unreadable images skipped", "Replace them.", "image"),
+    "unreadable_image": Kind("Unreadable images skipped", "Replace them.", "image"),
     "missing_labels": Kind(
-        "listed images without labels skipped", "Add their label files.", "image"
+        "Listed images without labels skipped", "Add their label files.", "image"
     ),
     "rotated_image": Kind(
-        "images skipped whose labels contradict their EXIF rotation",
+        "Images skipped whose labels contradict their EXIF rotation",
         "Strip the EXIF orientation, or label them as displayed.",
         "image",
     ),
     "mask_size": Kind(
-        "images skipped whose masks have another size", "Export the labels again.", "image"
+        "Images skipped whose masks have another size", "Export the labels again.", "image"
     ),
     "wrong_size": Kind(
-        "images of another size than their labels say",
+        "Images of another size than their labels say",
         "Boxes are taken as written; if the images were resized, scale the labels too.",
     ),
     "unknown_id": Kind(
-        "objects of an undeclared image or category dropped", "Export the labels again.", "object"
+        "Objects of an undeclared image or category dropped", "Export the labels again.", "object"
     ),
     "degenerate_box": Kind(
-        "boxes with no area in the image dropped", "Correct or delete them.", "object"
+        "Boxes with no area in the image dropped", "Correct or delete them.", "object"
     ),
-    "swapped_corners": Kind("boxes with swapped corners put right", "Correct them."),
-    "box_past_edge": Kind("boxes clipped to the image", "Correct them."),
-    "missing_mask": Kind("objects with a box but no mask", "Outline them, to train masks on them."),
+    "swapped_corners": Kind("Boxes with swapped corners put right", "Correct them."),
+    "box_past_edge": Kind("Boxes clipped to the image", "Correct them."),
+    "missing_mask": Kind("Objects with a box but no mask", "Outline them, to train masks on them."),
+    "unsupported_shape": Kind("Points and lines dropped", "Draw boxes or polygons.", "object"),
+    "duplicate_box": Kind("Boxes that repeat another of their class", "Delete them."),
+    "image_in_two_splits": Kind(
+        "Images that are in two splits", "Keep each in one, or the metrics will flatter the model."
+    ),
+    "absent_class": Kind(
+        "Classes absent from a split", "Label more of them, or split anew.", is_fault=False
+    ),
+    "small_object": Kind(
+        "Objects too small for the input size",
+        "Raise input.output_size, or cut the images into tiles.",
+        is_fault=False,
+    ),
 }
 
 
@@ -59,8 +73,7 @@ def summarise(problems: Iterable[Problem]) -> list[str]:
     for problem in problems:
         by_kind[problem.kind].append(problem)
     return [
-        f"{KINDS[kind].outcome.capitalize()}: {len(each)} (such as {each[0].message}). "
-        + KINDS[kind].remedy
+        f"{KINDS[kind].outcome}: {len(each)} (such as {each[0].message}). " + KINDS[kind].remedy
         for kind, each in by_kind.items()
     ]
 
@@ -74,10 +87,11 @@ def report(data: DataSet, strict: bool) -> None:
         if lost and (not count or too_many(len(lost), len(lost) + count)):
             total = len(lost) + count
             raise InputError(f"{len(lost)} of {total} {unit}s are unusable. {summarise(lost)[0]}")
-    lines = summarise(data.problems)
-    if lines and strict:
-        raise InputError(f"input.strict refuses the data. {' '.join(lines)}")
-    for line in lines:
+    if strict and (
+        faults := summarise(each for each in data.problems if KINDS[each.kind].is_fault)
+    ):
+        raise InputError(f"input.strict refuses the data. {' '.join(faults)}")
+    for line in summarise(data.problems):
         log.warning(line)
 
 

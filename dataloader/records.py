@@ -1,6 +1,9 @@
 """The one form that every format is read into."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,7 +11,26 @@ from typing import Any, Self
 import numpy as np
 
 Id = int | str
-Segmentation = list[list[float]] | dict[str, Any]  # COCO's polygons, RLE or uncompressed RLE
+Stored = Callable[[], np.ndarray]  # reads pixels that lie within some larger file
+Segmentation = list[list[float]] | dict[str, Any] | Stored  # COCO's polygons or either RLE
+
+
+@contextlib.contextmanager
+def in_bulk() -> Iterator[None]:
+    """For making labels by the million, which Python's cycle collector would scan over and over."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def plain_id(value: Any) -> Any:
+    """An id saved as "7" is the id 7. Any other text, "007" too, stays as it is."""
+    is_number = isinstance(value, str) and value.isdecimal() and str(int(value)) == value
+    return int(value) if is_number else value
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +39,13 @@ class Object:
     box: tuple[float, float, float, float]  # y0 x0 y1 x1, in pixels of the image as displayed
     crowd: bool = False  # also VOC's `difficult`: neither to be found nor an error to find
     mask: Segmentation | None = None
-    area: float | None = None  # what COCO's size ranges go by; None is the box's
+    area: float | None = None  # None is the box's
+
+    @property
+    def size(self) -> float:
+        """The area that COCO's size ranges go by."""
+        y0, x0, y1, x1 = self.box
+        return (x1 - x0) * (y1 - y0) if self.area is None else self.area
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +58,7 @@ class Record:
     width: int
     objects: tuple[Object, ...]
     label_file: Path
+    stored: Stored | None = None  # where the image is no file of its own, and `path` only a name
 
     @property
     def boxes(self) -> np.ndarray:
@@ -43,6 +72,9 @@ class Split:
 
     def with_records(self, records: Sequence[Record]) -> Self:
         return replace(self, records=records)
+
+    def class_counts(self) -> Counter[str]:
+        return Counter(each.name for record in self.records for each in record.objects)
 
     def sample(self, count: int | None) -> Self:
         """At most `count` records, evenly spread, and the same ones every time."""
@@ -65,3 +97,11 @@ class DataSet:
     format: str
     splits: dict[str, Split]  # by `train`, `val` and `test`
     problems: list[Problem] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, format_: str, splits: dict[str, list[Record]], problems: list[Problem]) -> Self:
+        """For formats that only name their classes, which are numbered from 1 in sorted order."""
+        records = (record for each in splits.values() for record in each)
+        names = sorted({each.name for record in records for each in record.objects})
+        ids: dict[str, Id] = {name: index + 1 for index, name in enumerate(names)}
+        return cls(format_, {name: Split(each, ids) for name, each in splits.items()}, problems)

@@ -7,7 +7,7 @@ from configs.errors import some_of
 from configs.schema import Params
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
-from detection import hardware, resolution, settings, timing
+from detection import hardware, resolution, resuming, settings, timing
 from detection.checkpoints import State
 from detection.executor import Executor
 from detection.hooks.average import MovingAverage
@@ -23,6 +23,7 @@ from detection.hooks.tensorboard import Histograms, Profile, TensorBoard
 from detection.hooks.unfreeze import Unfreeze
 from detection.run_folder import RunFolder
 from detection.splits import Splits
+from detection.team import Team
 from modeling.base_model import TRAIN, Model
 from modeling.restoration import Report
 
@@ -33,12 +34,15 @@ class Assembly:
     """Takes settings that the data has resolved, and resolves the rest into `params`."""
 
     def __init__(
-        self, params: Params, splits: Splits, folder: RunFolder, state: State | None
+        self, params: Params, splits: Splits, folder: RunFolder, state: State | None, team: Team
     ) -> None:
-        params = hardware.resolve(params)
-        self._splits, self._folder, self._state = splits, folder, state
-        self._strategy = hardware.build_strategy(params)
+        params = hardware.resolve(params, team.size)
+        self._splits, self._folder, self._state, self._team = splits, folder, state, team
+        self._strategy = team.strategy or hardware.build_strategy(params)
+        hardware.check_batches(params, self._strategy)
         self.data = splits.fingerprint()
+        if team.size > 1:
+            resuming.require_the_chiefs_run(params, self.data, team)
         cache = params.input.cache_megabytes * 2**20
         self._train = Pipeline(LabelledImages(splits.train, params, cache), params.seed)
         self._evaluated = {
@@ -51,7 +55,7 @@ class Assembly:
             steps = state.values["params"]["train"]["total_steps"]
         if isinstance(steps, str):
             model, _ = self._model(resolution.with_lengths(params, 10**6), quiet=True)
-            trial = Executor(model, self._strategy, self._train, [], folder)
+            trial = Executor(model, self._strategy, self._train, [], folder, team)
             steps = timing.steps_in_time(params, trial, list(self._evaluated.values()))
         self.params = resolution.with_lengths(params, steps)
 
@@ -60,7 +64,9 @@ class Assembly:
         model, restored = self._model(params)
         identity = {"data": self.data, "asked_length": self._asked_length}
         hooks = self._hooks(own_hooks)
-        executor = Executor(model, self._strategy, self._train, hooks, self._folder, identity)
+        executor = Executor(
+            model, self._strategy, self._train, hooks, self._folder, self._team, identity
+        )
         if self._state:
             executor.set_state(self._state)
         else:
@@ -71,7 +77,7 @@ class Assembly:
             *(type(model).__name__, params.train.total_steps),
             int(params.train.total_steps) / params.train.steps_per_epoch,
             *(params.train.samples_per_step, width, height),
-            *(hardware.describe(params, self._strategy), self._folder.path),
+            *(hardware.describe(params, self._strategy), self._folder.name),
         )
         return executor
 
@@ -90,27 +96,31 @@ class Assembly:
 
     def _hooks(self, own_hooks: Sequence[Hook]) -> list[Hook]:
         """In the order of their turns."""
-        params = self.params
+        params, writes = self.params, self._team.is_chief
         evaluate = Evaluate(params.eval.every, self._evaluated)
-        hooks = [SaveOnSignal(), NonFiniteGuard(), Journal(), ProgressBar()]
+        hooks = [SaveOnSignal(), NonFiniteGuard(), ProgressBar(), *([Journal()] if writes else [])]
         if params.train.ema_decay:
             hooks.append(MovingAverage(params.train.ema_decay))
         if params.train.unfreeze:
             hooks.append(Unfreeze(params.train.unfreeze))
         hooks += [LogLosses(params.train.log_every), evaluate]
-        if params.enable_summary:
+        if params.enable_summary and writes:
             board = TensorBoard()
             hooks += [
                 board,
                 Pictures(board, evaluate),
                 Histograms(params.summary.histograms_every, board),
             ]
-        if params.summary.profile_steps:
+        if params.summary.profile_steps and writes:
             hooks.append(Profile(*params.summary.profile_steps))
         if params.eval.keep_best:
             hooks.append(EarlyStopping(params.eval.keep_best[0], params.eval.early_stopping))
         keep = KeepBest(params.eval.keep_best, evaluate, self._splits.train.category_ids)
-        return [*hooks, *own_hooks, keep, Save(params.train.checkpoint_every)]
+        return [
+            *hooks,
+            *own_hooks,
+            *([keep, Save(params.train.checkpoint_every)] if writes else []),
+        ]
 
 
 def _warn_of_a_poor_start(executor: Executor, report: Report | None) -> None:

@@ -12,17 +12,22 @@ from pydantic_core import to_json
 
 from configs import validation
 from configs.errors import InputError, blaming
-from detection import files, settings, terminal
+from configs.schema import Data, Params
+from detection import arguments, files, settings, terminal
 
 log = logging.getLogger("detection")
 
 
 def run_train(args: Namespace) -> None:
-    params = settings.load_params(args.config, args.overrides)
+    params = settings.load_params(*arguments.recipe_and_overrides(args))
 
-    from detection.training import train
+    from detection import training
 
-    run = train(
+    if args.mode != "train":
+        places = args.data, args.val_data, args.images, args.model_dir
+        _evaluate_checkpoints(training.with_arguments(params, *places, None), args)
+        return
+    run = training.train(
         params,
         args.data,
         args.model_dir,
@@ -31,18 +36,44 @@ def run_train(args: Namespace) -> None:
         minutes=args.minutes,
         resume_from=args.resume_from,
     )
+    folder, criteria = str(run.model_dir), run.params.eval.keep_best
+    judged = criteria and (
+        "/" in criteria[0].metric or run.metrics.get(criteria[0].metric) is not None
+    )
+    why = f"the best by {criteria[0].metric}" if judged else "the last"
+    images = "IMAGE_OR_FOLDER" if run.params.data.path else f"{folder}/demo_data/val"
+    trust = [] if run.params.type in settings.BUILT_IN else ["--trust"]
     print(f"\n{terminal.metrics_table(run.metrics)}\n")
     print(f"Stopped at step {run.last_step}: {run.stop_reason}.")
-    criteria = run.params.eval.keep_best
-    why = f"the best by {criteria[0].metric}" if any(run.model_dir.glob("best/*")) else "the last"
-    print(f"{run.model_dir / 'model'} is that of step {run.metrics['step']}, {why}. Next:")
-    images = "IMAGE_OR_FOLDER" if run.params.data.path else str(run.model_dir / "demo_data" / "val")
-    trust = [] if run.params.type in settings.BUILT_IN else ["--trust"]
-    out = str(run.model_dir / "detected")
-    print(
-        "  "
-        + shlex.join(["detection", "predict", str(run.model_dir), images, "--out", out, *trust])
+    print(f"{folder}/model is that of step {run.metrics['step']}, {why}. Next:")
+    print("  " + shlex.join(["detection", "predict", folder, images, "--out", "detected", *trust]))
+
+
+def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
+    from detection import following
+
+    results = following.follow(params)
+    if args.mode == "eval_once":
+        results = iter([following.evaluate_once(params, args.checkpoint_path)])
+    for metrics in results:
+        heading = f"Step {metrics['step']}\n" if "step" in metrics else ""
+        print(f"{heading}{terminal.metrics_table(metrics)}\n", flush=True)
+
+
+def run_inspect(args: Namespace) -> None:
+    from detection import inspection
+
+    params = settings.load_params(args.config, args.overrides)
+    data = inspection.open_data(
+        args.path, params.replace({"data.images": args.images, "data.format": args.format})
     )
+    print(files.to_json(inspection.summary(data)) if args.json else inspection.text(data))
+    if args.show:
+        inspection.show(data, Path(args.show))
+    if args.to_coco:
+        inspection.to_coco(data, Path(args.to_coco))
+    if args.to_tfrecord:
+        inspection.to_tfrecord(data, args.to_tfrecord)
 
 
 def run_eval(args: Namespace) -> None:
@@ -50,11 +81,23 @@ def run_eval(args: Namespace) -> None:
     from detection import splits
     from modeling import model_folder
 
-    model_folder.require(args.model)
-    data = splits.open_data(args.data, args.images, strict=False)
-    name = args.split and (split_named(args.split) or args.split)
-    split = splits.for_evaluation(data, args.data, name)
+    trained = model_folder.require(args.model).settings()
+    data = splits.open_data(args.data, Data(images=args.images, format=args.format))
+    split = splits.for_evaluation(
+        data, args.data, args.split and (split_named(args.split) or args.split)
+    )
     name = next(each for each in data.splits if data.splits[each] is split)
+    # Unless asked to, do not score a model on the images that it was trained on.
+    its_data = {"path": os.path.abspath(args.data), "val_path": None}.items() <= trained[
+        "data"
+    ].items()
+    if (
+        its_data
+        and not args.split
+        and name != "test"
+        and (tenth := splits.held_out(data, args.data, trained["seed"]))
+    ):
+        split, name = tenth, f"those of {name} that its run held out"
     log.info("Evaluating on %d images (%s).", len(split.records), name)
 
     from detection.predictor import load

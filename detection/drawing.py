@@ -5,7 +5,7 @@ import importlib.metadata
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pycocotools import mask as rle
 
 from modeling.detections import Detections
@@ -17,23 +17,33 @@ _FONT = importlib.metadata.distribution("matplotlib").locate_file(
 
 
 def draw(
-    pixels: np.ndarray, found: Detections, class_names: Sequence[str], with_scores: bool = True
+    pixels: np.ndarray,
+    found: Detections,
+    class_names: Sequence[str],
+    with_scores: bool = True,
+    side: int | None = None,
 ) -> Image.Image:
-    """pixels: uint8 RGB. Each class has its colour, and each mask one of its own."""
+    """pixels: uint8 RGB. Each class has its colour, and each mask one of its own.
+
+    With `side`, the picture is scaled to that longer side before boxes and text are drawn.
+    """
     canvas = np.array(pixels)
     for index, encoded in enumerate(found.encoded_masks or []):
         inside = rle.decode(encoded) > 0
         canvas[inside] = 0.55 * canvas[inside] + 0.45 * np.array(_colour(index))
     image = Image.fromarray(canvas)
+    if side:
+        image = ImageOps.contain(image, (side, side))
+    boxes = found.boxes * image.width / pixels.shape[1]
     pen = ImageDraw.Draw(image)
-    font = ImageFont.truetype(str(_FONT), max(9, max(image.size) // 55))
+    font = ImageFont.truetype(str(_FONT), max(10, max(image.size) // 55))
     thickness = max(1, max(image.size) // 320)
     colours = [_colour(class_names.index(label)) for label in found.labels]
-    for box, colour in zip(found.boxes[::-1].tolist(), colours[::-1], strict=True):
+    for box, colour in zip(boxes[::-1].tolist(), colours[::-1], strict=True):
         pen.rectangle(box, outline=colour, width=thickness)
 
-    written = np.zeros(canvas.shape[:2], bool)
-    for index, (x0, y0, x1, _) in enumerate(found.boxes.tolist()):
+    written = np.zeros(image.size[::-1], bool)
+    for index, (x0, y0, x1, _) in enumerate(boxes.tolist()):
         parts = [found.labels[index]] if len(class_names) > 1 else []
         text = " ".join(parts + ([f"{found.scores[index]:.2f}"] if with_scores else []))
         width, height = int(font.getlength(text)) + 2, int(font.size) + 3

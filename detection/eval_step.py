@@ -1,5 +1,6 @@
 """Runs a model over a set of examples, each exactly once, and has its evaluator judge it."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -62,9 +63,8 @@ class EvalStep:
         """Labels, outputs and each example's losses, without the rows that pad the last batch."""
         size = self._settings.batch_size
         if pipeline not in self._datasets:
-            self._datasets[pipeline] = self._strategy.distribute_datasets_from_function(
-                lambda context: pipeline.evaluation(context.get_per_replica_batch_size(size))
-            )
+            dataset = functools.partial(pipeline.evaluation, size)
+            self._datasets[pipeline] = self._strategy.distribute_datasets_from_function(dataset)
         batches = iter(self._datasets[pipeline])
         for remaining in range(len(pipeline.examples), 0, -size):
             with pipeline.reporting_faults():
@@ -73,8 +73,19 @@ class EvalStep:
 
     def _next_outputs(self, batches: Iterator[Tensors]) -> tuple[Tensors, Tensors, Tensors]:
         results = self._strategy.run(self._on_replica, (next(batches),))
-        replicas = self._strategy.experimental_local_results(results)
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *replicas)
+        return tf.nest.map_structure(self._gathered, results)
+
+    def _gathered(self, parts: tf.Tensor) -> tf.Tensor:
+        """Every replica's part of a batch, on every worker."""
+        strategy = self._strategy
+        here = strategy.experimental_local_results(parts)
+        if len(here) == strategy.num_replicas_in_sync:
+            return tf.concat(here, axis=0)
+        dtype = here[0].dtype
+        sendable = dtype if dtype.size >= 4 else tf.float32  # workers exchange no narrower type
+        return tf.cast(
+            strategy.gather(strategy.run(lambda x: tf.cast(x, sendable), (parts,)), axis=0), dtype
+        )
 
     def _outputs(self, batch: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         model = self._model

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +19,9 @@ from detection.checkpoints import State
 from detection.errors import Interrupted, TrainingError
 from detection.hooks.base import Hook
 from detection.run_folder import RunFolder
+from detection.team import Team
 from detection.train_step import Outcome, TrainStep
-from modeling.base_model import Model, variables_by_name
+from modeling.base_model import Model, local, variables_by_name
 from modeling.metrics.evaluator import Metrics
 
 
@@ -42,9 +44,9 @@ class Executor:
 
         every hook begins
         until the last step, or until a hook stops the run:
-            update the weights from the next batches
-            if a number was not finite, nothing has changed: tell the hooks of the skip
-            otherwise every hook that is due runs, in order
+            update the weights, until a hook is due or `iterations_per_loop` steps are made
+            every hook that is due runs, in order
+            if a step changed nothing, since a number was not finite: tell the hooks
         every hook ends
 
     Logging, evaluating, keeping the best model, saving and stopping early are all hooks.
@@ -57,11 +59,12 @@ class Executor:
         pipeline: Pipeline,
         hooks: Sequence[Hook],
         folder: RunFolder,
+        team: Team,
         identity: dict[str, Any] | None = None,  # saved, so that a resumed run can be checked
     ) -> None:
         self.model, self.params, self.strategy = model, model.params, strategy
         self.pipeline, self.folder, self._identity = pipeline, folder, identity or {}
-        self.hooks = _by_name(hooks)
+        self.team, self.hooks = team, _by_name(hooks)
         self.progress = Progress()
         self.outcome: Outcome | None = None
         self.signal: int | None = None  # once set, the run saves and stops as soon as it can
@@ -85,21 +88,22 @@ class Executor:
             self._serve_hooks()  # a checkpoint may date from halfway through them
             self.trace()
             started = time.monotonic() - self.progress.seconds
-            while not self.done:
+            while steps := self._loop_length():
                 self.check_signal()
-                applied = self.step()
-                self.progress.seconds = time.monotonic() - started
-                if applied:
+                outcome = self.step(steps)
+                seconds = (time.monotonic() - started) * self.team.is_chief
+                self.progress.seconds = float(self.team.total([seconds])[0])
+                if outcome.steps:
                     self.progress.waiting_hooks = list(self.hooks)
                     self._serve_hooks()
-                else:
+                if outcome.skipped:
                     self._each("skipped")
             self._each("end")
         except Interrupted as stop:
             self.save()
             stop.args = (
                 f"{stop} Step {self.progress.step} is saved. "
-                f"To resume, run the same command with --model_dir {self.folder.path}",
+                f"To resume, run the same command with --model_dir {self.folder.name}",
             )
             raise
         finally:
@@ -122,39 +126,44 @@ class Executor:
 
     def check_signal(self) -> None:
         """A hook that takes long calls this. When the run resumes, the hook has its turn again."""
-        if self.signal is not None:
-            raise Interrupted(self.signal)
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        counts = self.team.total([int(self.signal == number) for number in numbers])
+        if counts.any():
+            raise Interrupted(numbers[counts.argmax()])
 
     def trace(self) -> None:
         """Builds the step's graph, which the first step would otherwise do."""
         if not self.done:
-            self.train_step.function.get_concrete_function(self._next_batches())
+            self.train_step.function.get_concrete_function(self._next_batches(), tf.constant(1))
 
-    def step(self) -> bool:
-        """Tries one update, and says whether it was made."""
+    def step(self, steps: int = 1) -> Outcome:
+        """Makes that many updates, or fewer if one has to be skipped."""
         progress, started = self.progress, time.monotonic()
+        samples = self.params.train.samples_per_step
         try:
             with self.pipeline.reporting_faults():
-                self.outcome = self.train_step(self._next_batches())
+                outcome = self.outcome = self.train_step(self._next_batches(), steps)
         except tf.errors.ResourceExhaustedError as error:
             raise TrainingError(
-                f"Out of memory at step {progress.step + 1}. Lower train.batch_size, and raise "
-                "train.accumulate_steps to match; or lower input.output_size."
+                "Out of memory. Lower train.batch_size, and raise train.accumulate_steps to "
+                "match; or lower input.output_size."
             ) from error
         except tf.errors.OpError as error:
-            examples = self.examples_at(progress.position)
-            raise TrainingError(
-                f"Step {progress.step + 1} failed on {examples}: {error.message}"
-            ) from error
-        progress.position += self.params.train.samples_per_step
-        progress.step_seconds += time.monotonic() - started
-        if self.outcome.applied:
-            progress.step, progress.values, progress.metrics = (
-                progress.step + 1,
-                self.outcome.values,
-                {},
+            made = (
+                int(self.train_step.optimizer.iterations.numpy()) - progress.step
+                if steps > 1
+                else 0
             )
-        return bool(self.outcome.applied)
+            examples = self.examples_at(progress.position + made * samples)
+            raise TrainingError(
+                f"Step {progress.step + made + 1} failed on {examples}: {error.message}"
+            ) from error
+        progress.position += (outcome.steps + outcome.skipped) * samples
+        progress.step_seconds += time.monotonic() - started
+        if outcome.steps:
+            progress.step += outcome.steps
+            progress.values, progress.metrics = outcome.values, {}
+        return outcome
 
     def examples_at(self, position: int) -> str:
         """Names the examples of the step that starts there."""
@@ -163,13 +172,16 @@ class Executor:
 
     def save(self) -> None:
         """Writes a checkpoint, unless the last one is of this very state."""
+        if not self.team.is_chief:
+            return
         if (summary := self._summary()) != self._saved:
             self.folder.checkpoints.save(self.state())
             self._saved = summary
         self.folder.checkpoints.prune(self.params.train.keep_checkpoints, self.pinned_step)
+        self.folder.flush()
 
     def state(self) -> State:
-        arrays = {name: np.array(each.numpy()) for name, each in self._variables().items()}
+        arrays = {name: np.array(local(each).numpy()) for name, each in self._variables().items()}
         hooks = {name: hook.get_state() for name, hook in self.hooks.items()}
         values = {
             "progress": asdict(self.progress),
@@ -191,7 +203,7 @@ class Executor:
                 "Resume with the settings and code of the run, or give another --model_dir."
             )
         for name in variables.keys() & shapes.keys():
-            variables[name].assign(state.arrays[name])
+            variables[name].assign(state.arrays[name], read_value=False)
         values = json.loads(json.dumps(state.values))  # the state may be set again
         self.progress, self._batches = Progress(**values["progress"]), None
         for name in self.hooks.keys() & values["hooks"].keys():
@@ -206,6 +218,18 @@ class Executor:
         self.progress.step_seconds = now.step_seconds
         self._each("begin")
         self._serve_hooks()
+
+    def _loop_length(self) -> int:
+        """Steps until a hook is next due; 0 once the run is over. All workers agree on it."""
+        train, step = self.params.train, self.progress.step
+        ends = [hook.next_step(self) for hook in self.hooks.values()]
+        end = min(
+            int(train.total_steps), step + int(train.iterations_per_loop), *filter(None, ends)
+        )
+        steps, stops = self.team.total([(end - step) * self.team.is_chief, int(self.done)])
+        if stops and not self.done:
+            self.stop("another worker stopped it")
+        return 0 if stops else int(steps)
 
     def _each(self, method: str) -> None:
         for hook in self.hooks.values():
@@ -223,11 +247,10 @@ class Executor:
                 raise
 
     def _next_batches(self) -> Iterator[Any]:
-        def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            size = context.get_per_replica_batch_size(self.params.train.batch_size)
-            return self.pipeline.training(size, self.progress.position)
-
         if self._batches is None:
+            dataset = partial(
+                self.pipeline.training, self.params.train.batch_size, self.progress.position
+            )
             self._batches = iter(self.strategy.distribute_datasets_from_function(dataset))
         return self._batches
 

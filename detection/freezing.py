@@ -7,12 +7,12 @@ import tf_keras
 
 from configs.errors import InputError
 from configs.training import Unfreeze
-from modeling.base_model import Model, matching
+from modeling.base_model import Model
 
 
 class Freezer:
     def __init__(self, model: Model) -> None:
-        self._variables = model.network.variables
+        self._model, self._variables = model, model.network.variables
         self._norms = [
             layer
             for layer in model.network.submodules
@@ -44,7 +44,7 @@ class Freezer:
     def _released(self, stage: Unfreeze) -> set[int]:
         if not self.frozen_at_first:
             raise InputError("train.unfreeze has nothing to do: set train.frozen_variable_prefix.")
-        named = _ids(matching(self.frozen_at_first, stage.variables, "train.unfreeze"))
+        named = _ids(self._model.matching(self.frozen_at_first, stage.variables, "train.unfreeze"))
         if stage.batch_norm:
             return named
         return named - _ids(each for norm in self._norms for each in norm.weights)

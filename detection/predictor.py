@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 from configs.errors import InputError, some_of
+from configs.schema import Params
 from dataloader import datasets, resize
 from dataloader.images import read_image
 from dataloader.labelled_images import LabelledImages
@@ -44,7 +45,7 @@ class Predictor:
 
     def evaluate(self, split: Split) -> Evaluation:
         """Classes are matched by name, and results carry the split's own ids."""
-        renames, present = self.params.input.renames, datasets.class_counts(split)
+        renames, present = self.params.input.renames, split.class_counts()
         unknown = [name for name in present if name not in renames]
         if unknown and len(unknown) == len(present):
             raise InputError(
@@ -75,27 +76,31 @@ def load(path: str | os.PathLike[str], trust: bool = False) -> Predictor:
             f"{path} is a model of the class {tree.get('type')}, and opening it runs that code. "
             "If you trust it, give --trust, or trust=True."
         )
-    params = settings.from_tree(tree, stored.path)
+    model = with_weights(settings.from_tree(tree, stored.path), stored.weights(), stored.path)
+    return Predictor(model, stored.category_ids)
+
+
+def with_weights(params: Params, weights: dict[str, np.ndarray], origin: object) -> Model:
+    """A trained model, on one of this machine's devices, whatever it was trained on."""
     precision = str(params.architecture.precision)
     params = params.replace({
         "architecture.precision": precision if hardware.is_fast(precision) else "float32",
         "strategy_type": "off",
+        "strategy_config": {},
         "enable_xla": "auto",
         "input.strict": False,
     })  # fmt: skip
     model = settings.model_class(params.type)(hardware.resolve(params))
-    weights, variables = stored.weights(), variables_by_name(model.network)
-    shapes = {name: tuple(each.shape) for name, each in variables.items()}
-    if odd := sorted(
-        {name for name, _ in shapes.items() ^ {(k, v.shape) for k, v in weights.items()}}
-    ):
+    variables = variables_by_name(model.network)
+    ours, theirs = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (variables, weights))
+    if odd := sorted({name for name, _ in ours ^ theirs}):
         raise InputError(
-            f"{stored.path}: the weights do not fit the settings, in {some_of(odd, 3)}. "
-            "Use the folder's files, and the model's code, as they were when it was trained."
+            f"{origin}: the weights do not fit the settings, in {some_of(odd, 3)}. "
+            "Use the files, and the model's code, as they were when it was trained."
         )
     for name, variable in variables.items():
         variable.assign(weights[name])
-    return Predictor(model, stored.category_ids)
+    return model
 
 
 def _pixels(image: str | os.PathLike[str] | np.ndarray | Image.Image) -> np.ndarray:

@@ -9,14 +9,13 @@ import numpy as np
 from configs import durations
 from configs.errors import InputError
 from configs.schema import Params
+from dataloader import audit, problems, statistics
 from dataloader.records import Split
 from modeling import model_folder
 from modeling.metrics.coco import fitting_limit
 
 log = logging.getLogger("detection")
 
-_USUAL_AREA, _LARGEST_AREA = 288 * 384, 640 * 640  # of the input, in pixels
-_SMALL_OBJECT = 8  # pixels across that all but a tenth of the objects are to have in the input
 # What the shapes and the meaning of trained weights depend on.
 WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
 
@@ -55,8 +54,8 @@ def from_data(params: Params, train: Split) -> Params:
             f"architecture.num_classes is {params.architecture.num_classes}, but {classes} classes "
             f"and the background make {classes + 1}. Set it to auto, or list input.classes."
         )
-    params = _fill(params, {"input.output_size": _input_size(train)})
-    sides = _object_sides(train, params.input.size)
+    params = _fill(params, {"input.output_size": statistics.input_size(train)})
+    sides = statistics.object_sides(train, params.input.size)
     small, large = np.percentile(sides, [10, 98])
     params = _fill(params, {"architecture.min_level": 2 if small < 16 else 3})
     finest = int(params.architecture.min_level)
@@ -68,7 +67,7 @@ def from_data(params: Params, train: Split) -> Params:
         "architecture.max_level": int(np.clip(coarsest, max(4, finest), 7)),
         "architecture.num_classes": classes + 1,
         "resnet.flavor": params.resnet_flavor,
-        "input.max_num_instances": busiest,
+        "input.max_num_instances": busiest * (4 if params.input.aug_mosaic else 1),
         **params.limits_for(fitting_limit(busiest)),
         "train.samples_per_epoch": len(train.records),
     })  # fmt: skip
@@ -110,30 +109,9 @@ def _fill(params: Params, found: dict[str, Any]) -> Params:
     return params.replace({key: value for key, value in found.items() if now[key] == "auto"})
 
 
-def _input_size(train: Split) -> tuple[int, int]:
-    """The images' usual shape at a modest size, or larger where the objects would get too small."""
-    sizes = np.array([(record.height, record.width) for record in train.records], float)
-    longer = sizes.max(axis=1, keepdims=True)
-    shape = np.percentile(sizes / longer, 85, axis=0)  # holds most images without shrinking them
-    native = shape * np.percentile(longer, 85)
-    small = np.percentile(_object_sides(train, native), 10)
-    usual, largest = (math.sqrt(area / native.prod()) for area in (_USUAL_AREA, _LARGEST_AREA))
-    scale = min(max(min(usual, 1), _SMALL_OBJECT / small), largest, 2)
-    height, width = np.maximum(np.round(native * scale / 32), 2) * 32
-    return int(height), int(width)
-
-
-def _object_sides(train: Split, size: tuple[int, int] | np.ndarray) -> np.ndarray:
-    """The root of each object's area, once its image is fitted into `size`."""
-    sides = []
-    for record in train.records:
-        scale = min(size[0] / record.height, size[1] / record.width)
-        boxes = (each.box for each in record.objects)
-        sides += [scale * math.sqrt((y1 - y0) * (x1 - x0)) for y0, x0, y1, x1 in boxes]
-    return np.array(sides)
-
-
 def _check_fit(params: Params, train: Split, busiest: int) -> None:
+    for line in problems.summarise(audit.too_small(train, params.input.size)):
+        log.warning(line)
     limits = {
         "input.max_num_instances": (params.input.max_num_instances, "training"),
         "postprocess.max_total_size": (params.postprocess.max_total_size, "predictions"),

@@ -8,12 +8,21 @@ from configs.schema import Params
 from detection import checkpoints, resolution
 from detection.checkpoints import State
 from detection.run_folder import RunFolder
+from detection.team import Team
 
 log = logging.getLogger("detection")
 
 # Keys by their start. What concerns only where a run is computed is no difference at all.
 _PLACE = (
-    *("model_dir", "data.path", "data.val_path", "data.images", "input.cache_megabytes"),
+    *(
+        "model_dir",
+        "data.path",
+        "data.val_path",
+        "data.images",
+        "data.format",
+        "input.cache_megabytes",
+    ),
+    *("strategy_config.", "use_tpu", "train.iterations_per_loop"),
     *("strategy_type", "enable_xla", "architecture.precision", "architecture.use_bfloat16"),
 )
 _MAY_CHANGE = ("train.", "eval.", "input.", "data.", "postprocess.", "summary.", "enable_summary")
@@ -26,7 +35,7 @@ _BUT_NOT = (
 def pick(folder: RunFolder, resume_from: str | None) -> State | None:
     if resume_from == "best":
         if "step" not in folder.metrics():
-            raise InputError(f"--resume_from best: {folder.path} has no best model yet.")
+            raise InputError(f"--resume_from best: {folder.name} has no best model yet.")
         resume_from = str(folder.metrics()["step"])
     if not folder.checkpoints.steps():
         folder.refuse_foreign_content()
@@ -34,7 +43,7 @@ def pick(folder: RunFolder, resume_from: str | None) -> State | None:
         return folder.checkpoints.newest()
     path = folder.checkpoints.named(resume_from)
     if folder.checkpoints.steps() and path.resolve().parent != folder.checkpoints.folder.resolve():
-        raise InputError(f"{folder.path} holds another run than {path}. Give a new --model_dir.")
+        raise InputError(f"{folder.name} holds another run than {path}. Give a new --model_dir.")
     return checkpoints.load(path)
 
 
@@ -60,10 +69,25 @@ def changes(params: Params, data: dict[str, str], state: State, folder: RunFolde
         refused.append(f"the {split} data was ({old}) and is ({new})")
     if refused:
         raise InputError(
-            f"{folder.path} holds another run: {'; '.join(refused)}. Give another --model_dir; "
+            f"{folder.name} holds another run: {'; '.join(refused)}. Give another --model_dir; "
             "to start from that run's weights, set train.checkpoint.path to its folder."
         )
     return list(differing.values())
+
+
+def require_the_chiefs_run(params: Params, data: dict[str, str], team: Team) -> None:
+    """Workers that differ would not fail, but train a model that none of them describes."""
+    own = params.as_dict() | {"data": data}
+    differing = [
+        f"{key} is {theirs!r} there and {ours!r} here"
+        for key, theirs, ours in _differences(team.chiefs(own), own)
+        if not key.startswith(_PLACE) or key == "architecture.precision"
+    ]
+    if team.total([len(differing)])[0]:
+        what = "; ".join(differing) or "see that worker's output"
+        raise InputError(
+            f"A worker differs from the chief: {what}. Give all the same command and data."
+        )
 
 
 def is_finished(params: Params, state: State, folder: RunFolder) -> bool:

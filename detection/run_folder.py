@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import json
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
@@ -17,12 +18,16 @@ from configs.schema import Params
 from detection import files
 from detection.checkpoints import Checkpoints
 
+if TYPE_CHECKING:
+    from detection.buckets import Mirror
+
 METRICS, PREDICTIONS = "metrics.json", "predictions.json"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, mirror: "Mirror | None" = None) -> None:
+        self.path, self._mirror = path, mirror
+        self.name = mirror.url if mirror else str(path)  # as the user knows it
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.model, self.last, self.best = path / "model", path / "last", path / "best"
         self.journal, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
@@ -50,11 +55,34 @@ class RunFolder:
             if {each.name for each in path.iterdir()} <= {".lock"} and not params.model_dir:
                 shutil.rmtree(path)  # bad input leaves nothing behind
 
+    @classmethod
+    @contextlib.contextmanager
+    def scratch(cls, url: str | None = None) -> Iterator["RunFolder"]:
+        """A temporary folder: the working copy of `url`, or a stand-in for the chief's."""
+        with tempfile.TemporaryDirectory() as path:
+            mirror = None
+            if url:
+                from detection.buckets import Mirror
+
+                (mirror := Mirror(url, Path(path))).pull()
+            yield cls(Path(path), mirror)
+
+    def flush(self) -> None:
+        if self._mirror:
+            self._mirror.push()
+
     def refuse_foreign_content(self) -> None:
         """For a folder with no checkpoint, where a new run would write over what it finds."""
         ours = self.journal.exists()  # a run that was killed before its first checkpoint
         unsaved = [self.path / "params.yaml", self.best, self.tensorboard]
-        for path in (self.model, self.last, self.path / METRICS, *([] if ours else unsaved)):
+        legacy = self.path / "checkpoint"  # the index of TensorFlow's own checkpoints
+        for path in (
+            self.model,
+            self.last,
+            self.path / METRICS,
+            legacy,
+            *([] if ours else unsaved),
+        ):
             if path.exists():
                 raise InputError(
                     f"{path} exists, but there is no checkpoint to resume from. Give another "

@@ -4,15 +4,17 @@ import logging
 import os
 from pathlib import Path
 
-from configs.errors import InputError, some_of
+from configs.errors import InputError, blaming, some_of
 from dataloader import masks
 from dataloader.formats import coco
+from dataloader.records import in_bulk
 from modeling.metrics import coco as coco_metrics
 from modeling.metrics.evaluator import Metrics
 
 log = logging.getLogger("detection")
 
 
+@in_bulk()
 def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Metrics:
     """COCO's metrics; those of masks too, where both files hold masks."""
     true, found = coco.read_truth(Path(truth)), coco.read_results(Path(results))
@@ -40,7 +42,8 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
         log.warning("%s has no masks, so masks are not scored.", truth)
         with_masks = False
     for index, each in enumerate(found):
-        mask = masks.usable(each.pop("segmentation", None))
+        with blaming(f"{results}, result {index}", "Correct it.", ValueError):
+            mask = masks.usable(each.pop("segmentation", None))
         if not mask and not each.get("bbox"):
             raise InputError(f"{results}: result {index} has no bbox and no segmentation. Add one.")
         if mask and with_masks:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from configs import recipes, validation
+from configs import legacy, recipes, validation
 from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
@@ -28,6 +28,13 @@ BUILT_IN: dict[str, tuple[type[Params], str]] = {
 def load_params(recipe: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Params:
     """The settings of a recipe, which is a path or a shipped name, with `KEY=VALUE` overrides."""
     return from_tree(recipes.read(recipe, overrides), recipe)
+
+
+def as_params(params: Any) -> Params:
+    """Ours as they are; a `ParamsDict` of the Model Garden, translated."""
+    if isinstance(params, Params):
+        return params
+    return from_tree(legacy.translate(params.as_dict()), "params")
 
 
 def from_tree(tree: dict[str, Any], source: object) -> Params:

@@ -2,13 +2,15 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from configs.errors import InputError, some_of
-from configs.schema import Params
+from configs.schema import Data, Params, is_url
 from dataloader import datasets, problems
-from dataloader.records import DataSet, Split
+from dataloader.formats import coco
+from dataloader.records import DataSet, Id, Split
 
 log = logging.getLogger("detection")
 
@@ -24,8 +26,9 @@ class Splits:
         for name, split in (("train", self.train), ("val", self.evaluated["val"])):
             digest = hashlib.sha256()
             for record in split.records:
-                labels = [(each.name, each.box, each.crowd, each.mask) for each in record.objects]
-                digest.update(repr((record.path.name, record.path.stat().st_size, labels)).encode())
+                labels = [(o.name, o.box, o.crowd, bool(o.mask)) for o in record.objects]
+                size = 0 if record.stored else record.path.stat().st_size
+                digest.update(repr((record.path.name, size, labels)).encode())
             objects = sum(len(record.objects) for record in split.records)
             prints[name] = (
                 f"{len(split.records)} images, {objects} objects, {digest.hexdigest()[:8]}"
@@ -33,8 +36,8 @@ class Splits:
         return prints
 
 
-def open_data(path: str | Path, images: str | Path | None, strict: bool) -> DataSet:
-    data = datasets.read(Path(path).expanduser(), Path(images).expanduser() if images else None)
+def open_data(path: str | Path, where: Data, strict: bool = False) -> DataSet:
+    data = datasets.read(path, where.images, where.format)
     problems.report(data, strict)
     return data
 
@@ -51,23 +54,21 @@ def for_evaluation(data: DataSet, path: object, name: str | None = None) -> Spli
 def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
     """The splits, and the settings with `input.classes` resolved."""
     where, strict = params.data, params.input.strict
-    data = open_data(path, where.images, strict)
-    found = {name: split for name, split in data.splits.items() if split.records}
-    if "train" not in found and len(found) > 1:
-        raise InputError(
-            f"{path} has no training split, only {' and '.join(found)}. Name one file."
-        )
-    train = found.pop("train", None) or found.popitem()[1]  # a lone split is all there is to use
+    data = open_data(path, where, strict)
+    train, val = _train_and_val(data, path)
 
     def apart(other: str) -> Split:
-        return for_evaluation(open_data(other, where.images, strict), other)
+        return for_evaluation(open_data(other, where, strict), other)
 
-    val = apart(where.val_path) if where.val_path else found.get("val")
+    val = apart(where.val_path) if where.val_path else val
     if val is None:
         if len(train.records) < 2:
             raise InputError(f"{path} has one image, too few to hold any out. Give --val_data.")
         train, val = datasets.hold_out(train, params.seed)
         log.info("No validation data: %d of the training images are held out.", len(val.records))
+    if params.eval.val_json_file:
+        val = _relabelled(val, params.eval.val_json_file)
+        train = _named_after(train, val.category_ids)
     if taken := where.more_val.keys() & {"train", "val", "train_sample"}:
         raise InputError(f"data.more_val: the name '{taken.pop()}' is taken. Choose another.")
     evaluated = {"val": val} | {name: apart(other) for name, other in where.more_val.items()}
@@ -75,7 +76,13 @@ def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
         evaluated["train_sample"] = train.sample(params.eval.train_samples)
 
     names = list(train.category_ids | val.category_ids)
+    unused: dict[str, Id] = {}
     if params.input.classes == "auto" and names:
+        if numbered := _numbered(
+            val.category_ids | train.category_ids, params.architecture.num_classes
+        ):
+            unused = {name: id_ for name, id_ in numbered.items() if name not in names}
+            names, train = list(numbered), replace(train, category_ids=numbered)
         params = params.replace({"input.classes": names})
     renames = params.input.renames if names else {}
     splits = Splits(
@@ -85,7 +92,7 @@ def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
             for name, split in evaluated.items()
         },
     )
-    _check_classes(splits, names, renames, path)
+    _check_classes(splits, [name for name in names if name not in unused], renames, path, unused)
     for name, split in (("training", splits.train), ("validation", splits.evaluated["val"])):
         objects = [each for record in split.records for each in record.objects]
         if params.mask_crop_size and objects and not any(each.mask for each in objects):
@@ -102,12 +109,73 @@ def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
     return splits, params
 
 
-def _check_classes(splits: Splits, names: list[str], renames: dict[str, str], path: object) -> None:
-    trained = datasets.class_counts(splits.train)
+def validation(params: Params) -> Split:
+    """The validation data alone."""
+    where = params.data
+    path = str(where.val_path or where.path)
+    data = open_data(path, where, params.input.strict)
+    split = (not where.val_path and held_out(data, path, params.seed)) or for_evaluation(data, path)
+    if params.eval.val_json_file:
+        split = _relabelled(split, params.eval.val_json_file)
+    return split.sample(params.eval.eval_samples)
+
+
+def held_out(data: DataSet, path: object, seed: int) -> Split | None:
+    """The tenth that a run on this data holds out; None if the data has a validation split."""
+    train, val = _train_and_val(data, path)
+    return None if val else datasets.hold_out(train, seed)[1]
+
+
+def _train_and_val(data: DataSet, path: object) -> tuple[Split, Split | None]:
+    found = {name: split for name, split in data.splits.items() if split.records}
+    if "train" not in found and len(found) > 1:
+        raise InputError(
+            f"{path} has no training split, only {' and '.join(found)}. Name one file."
+        )
+    train = found.pop("train", None) or found.popitem()[1]  # a lone split is all there is to use
+    return train, found.get("val")
+
+
+def _relabelled(split: Split, json_file: str) -> Split:
+    if not is_url(json_file):
+        return coco.relabelled(split, Path(json_file))
+
+    from detection import buckets
+
+    with tempfile.TemporaryDirectory() as scratch:
+        return coco.relabelled(split, buckets.fetch(json_file, Path(scratch)))
+
+
+def _named_after(split: Split, category_ids: dict[str, Id]) -> Split:
+    """TFRecords may only number their classes. Then they take the names of those numbers."""
+    if any(name != str(id_) for name, id_ in split.category_ids.items()):
+        return split
+    names = {str(id_): name for name, id_ in category_ids.items()}
+    return datasets.with_classes(
+        split, {each: names.get(each, each) for each in split.category_ids}
+    )
+
+
+def _numbered(category_ids: dict[str, Id], num_classes: int | str) -> dict[str, Id] | None:
+    """Given a number of classes, class k is the category of id k, as the legacy code has it."""
+    names = {id_: name for name, id_ in category_ids.items()}
+    if isinstance(num_classes, str) or len(names) < len(category_ids):
+        return None
+    if not names.keys() <= set(range(1, num_classes)):
+        return None
+    return {names.get(id_, f"unused {id_}"): id_ for id_ in range(1, num_classes)}
+
+
+def _check_classes(
+    splits: Splits, names: list[str], renames: dict[str, str], path: object, unused: dict[str, Id]
+) -> None:
+    trained = splits.train.class_counts()
     if not trained:
         hint = f"Its classes are {some_of(names, 10)}: check input.classes." if names else ""
         raise InputError(f"{path} has no objects to train on. {hint or 'Label some first.'}")
     if left_out := [name for name in names if name not in renames]:
         log.info("input.classes leaves out: %s", some_of(left_out, 10))
-    if absent := [name for name in splits.train.category_ids if name not in trained]:
+    if absent := [
+        name for name in splits.train.category_ids if name not in trained and name not in unused
+    ]:
         log.warning("No training objects, so nothing to learn from, for: %s", some_of(absent, 10))

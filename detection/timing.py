@@ -26,10 +26,10 @@ def steps_in_time(params: Params, trial: Executor, evaluated: list[Pipeline]) ->
     trial.trace()
     first = _timed(trial.step) + _timed(trial.step)  # these optimise the graph and fill buffers
     times: list[float] = []
-    while len(times) < 3 or sum(times) < min(max(3, budget / 15), 30):
+    while trial.team.chiefs(len(times) < 3 or sum(times) < min(max(3, budget / 15), 30)):
         times.append(_timed(trial.step))
     step = statistics.mean(sorted(times)[: max(3, round(0.9 * len(times)))])
-    with tempfile.TemporaryDirectory(dir=trial.folder.path) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         save = _timed(lambda: Checkpoints(Path(scratch)).save(trial.state()))
     first_evaluation, evaluation = (
         _time_evaluation(trial, evaluated) if params.eval.every else (0, 0)
@@ -50,6 +50,7 @@ def steps_in_time(params: Params, trial: Executor, evaluated: list[Pipeline]) ->
         return first + (steps - 2) * step + extra + times_due(lengths.train.checkpoint_every) * save
 
     steps = max(1, bisect.bisect(range(1, int(budget / step) + 3), budget, key=seconds))
+    steps = int(trial.team.chiefs(steps))
     log.info("At %.2f s a step, %s make %d steps.", step, params.train.total_steps, steps)
     return steps
 

@@ -1,4 +1,4 @@
-"""One update of a model's weights, as one graph."""
+"""Updates of a model's weights, several to a graph where `train.iterations_per_loop` says so."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +15,14 @@ Sums = tuple[Tensors, list[tf.Tensor]]  # losses and gradients
 
 
 class Outcome(NamedTuple):
-    values: dict[str, Any]  # the losses, `learning_rate` and `gradient_norm`
-    applied: Any  # false where a number was not finite, and nothing was changed
+    """Of one call, which ends early at a step that has a number that is not finite."""
+
+    steps: Any  # updates made
+    skipped: Any  # whether it ended at such a step, which changed nothing
     overflowed: Any  # whether only float16's loss scale was to blame, and has been lowered
+    values: dict[str, Any]  # the updates' mean losses and `gradient_norm`; the last `learning_rate`
     input_seconds: Any
-    gradients: dict[str, tf.Tensor]  # by variable name, where histograms are asked for
+    gradients: dict[str, tf.Tensor]  # the last, by variable name, where histograms are asked for
 
 
 class TrainStep:
@@ -45,17 +48,44 @@ class TrainStep:
 
     def retrace(self) -> None:
         """Has the next call build the graph anew, from the frozen variables as they are then."""
-        self.function = tf.function(self._update, autograph=False)
+        self.function = tf.function(self._loop, autograph=False)
         self._differentiate = self._losses_and_gradients
         if self._model.params.enable_xla is True:  # the exchange among devices stays outside
             self._differentiate = tf.function(
                 self._differentiate, autograph=False, jit_compile=True
             )
 
-    def __call__(self, batches: Iterator[Tensors]) -> Outcome:
-        outcome = self.function(batches)
+    def __call__(self, batches: Iterator[Tensors], steps: int = 1) -> Outcome:
+        outcome = self.function(batches, tf.constant(steps))
         scalars = tf.nest.map_structure(lambda each: each.numpy().item(), outcome[:-1])
-        return Outcome(*scalars, outcome.gradients)  # type: ignore[call-arg]
+        return Outcome._make([*scalars, outcome.gradients])
+
+    def _loop(self, batches: Iterator[Tensors], steps: tf.Tensor) -> Outcome:
+        if self._model.params.train.iterations_per_loop in (1, "auto"):
+            return self._update(batches)
+        update = tf.function(self._update, autograph=False)
+
+        def one_more(total: Outcome) -> tuple[Outcome]:
+            new = update(batches)
+            count = total.steps + new.steps
+            share = 1 / tf.cast(tf.maximum(count, 1), tf.float32)
+            values = {
+                name: tf.where(new.skipped, old, old + share * (new.values[name] - old))
+                for name, old in total.values.items()
+            }
+            values["learning_rate"] = new.values["learning_rate"]
+            waited = total.input_seconds + new.input_seconds
+            return (new._replace(steps=count, values=values, input_seconds=waited),)
+
+        like = update.get_concrete_function(batches).structured_outputs
+        nothing = tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), like)
+        (total,) = tf.while_loop(
+            lambda total: (total.steps < steps) & ~total.skipped,
+            one_more,
+            (nothing,),
+            parallel_iterations=1,
+        )
+        return Outcome._make(total)
 
     def _update(self, batches: Iterator[Tensors]) -> Outcome:
         strategy, statistics = self._strategy, self.freezer.statistics
@@ -103,7 +133,7 @@ class TrainStep:
         if self._model.params.summary.histograms_every:
             local = strategy.experimental_local_results(gradients)[0]
             named = {each.name: g for each, g in zip(self.freezer.trained, local, strict=True)}
-        return Outcome(values, finite, overflowed, waited, named)
+        return Outcome(tf.cast(finite, tf.int32), ~finite, overflowed, values, waited, named)
 
     def _accumulate(self, sums: Sums | None, batch: Tensors) -> Sums:
         new = self._differentiate(batch)
@@ -132,7 +162,17 @@ class TrainStep:
     def _average(self, sums: Sums) -> Sums:
         replicas = self._strategy.num_replicas_in_sync
         if replicas > 1:
-            sums = tf.distribute.get_replica_context().all_reduce("sum", sums)
+            # Statistics are made alike too, so that any one worker holds the whole state.
+            on_read = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.MEAN
+            apart = [
+                each
+                for each in self.freezer.statistics
+                if (each.synchronization, each.aggregation) == on_read
+            ]
+            own = [tf.identity(each) for each in apart]
+            sums, totals = tf.distribute.get_replica_context().all_reduce("sum", (sums, own))
+            for variable, total in zip(apart, totals, strict=True):
+                variable.assign(total / replicas)
         count = replicas * self._model.params.train.accumulate_steps
         losses, gradients = sums
         if self._scaled or count > 1:

@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configs.errors import InputError
-from configs.schema import Params
+from configs.schema import Params, is_url
 from dataloader import demo
-from detection import resolution, resuming, splits, terminal
+from detection import resolution, resuming, settings, splits, terminal
 from detection.checkpoints import State
 from detection.run_folder import RunFolder
+from detection.team import Team
 
 if TYPE_CHECKING:
     from detection.hooks.base import Hook
@@ -23,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Run:
-    model_dir: Path
+    model_dir: Path | str  # text only where it is a URL
     params: Params  # resolved
     metrics: dict[str, Any]  # of `model/`, as in `metrics.json`
     last_step: int
@@ -47,35 +49,53 @@ def train(
     `hooks` have their turn after each step's evaluation, and before the run is saved.
     """
     terminal.show_messages()
-    params = _with_arguments(params, data, val_data, images, model_dir, minutes)
+    params = with_arguments(settings.as_params(params), data, val_data, images, model_dir, minutes)
+    team = Team.of(params)
     # All that can be checked without TensorFlow comes first, so that bad input fails at once.
     found = splits.read(params, params.data.path) if params.data.path else None
-    with RunFolder.claim(params) as folder:
-        state = resuming.pick(folder, resume_from)
+    with _folder(params, team) as folder, team.watching():
+        state = resuming.pick(folder, resume_from) if team.is_chief else None
         if found is None:
             found = splits.read(params, demo.draw(folder.path / "demo_data"))
         labelled, params = found
+        team.join(params)
+        state = team.chiefs_state(state)
         params = resuming.inherit(params, state) if state else resolution.from_start_weights(params)
         params = resolution.from_data(params, labelled.train)
-        params = params.replace({"model_dir": str(folder.path)})
+        folder.name = team.chiefs(folder.name)
+        params = params.replace({"model_dir": folder.name})
 
         from detection.assembly import Assembly
 
-        assembly = Assembly(params, labelled, folder, state)
-        if state and not _goes_on(assembly.params, assembly.data, state, folder):
-            return _run(folder, assembly.params, state.values["progress"])
+        assembly = Assembly(params, labelled, folder, state, team)
+        if state and not _goes_on(assembly.params, assembly.data, state, folder, team):
+            return _run(folder, assembly.params, state.values["progress"], team)
         executor = assembly.executor(hooks)
         if state:
             if aside := folder.set_aside_after(state.step, keep_copy=bool(resume_from)):
                 log.info("What came after step %d is now in %s.", state.step, aside)
             log.info("Resuming from step %d.", state.step)
         del state, assembly  # they hold a copy of every weight
-        folder.write_params(executor.params)
+        if team.is_chief:
+            folder.write_params(executor.params)
         executor.run()
-        return _run(folder, executor.params, vars(executor.progress))
+        folder.flush()
+        return _run(folder, executor.params, vars(executor.progress), team)
 
 
-def _with_arguments(
+def _folder(params: Params, team: Team) -> AbstractContextManager[RunFolder]:
+    if not team.is_chief:
+        return RunFolder.scratch()
+    if not params.model_dir and params.data.path and Path.cwd().is_relative_to(params.data.path):
+        raise InputError(
+            "runs/ would lie in the data's folder, which is left alone. Give --model_dir."
+        )
+    return (
+        RunFolder.scratch(params.model_dir) if is_url(params.model_dir) else RunFolder.claim(params)
+    )
+
+
+def with_arguments(
     params: Params,
     data: PathLike | None,
     val_data: PathLike | None,
@@ -84,7 +104,9 @@ def _with_arguments(
     minutes: float | None,
 ) -> Params:
     def absolute(path: PathLike | None) -> str | None:
-        return None if path is None else os.path.abspath(os.path.expanduser(path))
+        if path is None or is_url(path):
+            return None if path is None else str(path)
+        return os.path.abspath(os.path.expanduser(path))
 
     if data == "":
         raise InputError("--data is empty. Give a data set, or leave it out for the demo set.")
@@ -98,14 +120,17 @@ def _with_arguments(
         "data.val_path": absolute(val_data or (where.val_path if same else None)),
         "data.images": absolute(images or (where.images if same else None)),
         "data.more_val": {name: absolute(path) for name, path in where.more_val.items()},
+        "eval.val_json_file": absolute(params.eval.val_json_file or None) or "",
         "model_dir": os.fspath(model_dir or params.model_dir),
         "train.total_steps": f"{minutes:g} minutes" if minutes else params.train.total_steps,
     })  # fmt: skip
 
 
-def _goes_on(params: Params, data: dict[str, str], state: State, folder: RunFolder) -> bool:
+def _goes_on(
+    params: Params, data: dict[str, str], state: State, folder: RunFolder, team: Team
+) -> bool:
     changed = resuming.changes(params, data, state, folder)
-    if not resuming.is_finished(params, state, folder):
+    if not team.chiefs(resuming.is_finished(params, state, folder)):
         if changed:
             log.info("Changed since the checkpoint: %s.", "; ".join(changed))
         if int(params.train.total_steps) > state.values["params"]["train"]["total_steps"]:
@@ -113,13 +138,14 @@ def _goes_on(params: Params, data: dict[str, str], state: State, folder: RunFold
         return True
     if changed:
         raise InputError(
-            f"{folder.path} holds a finished run, in which {'; '.join(changed)}. "
+            f"{folder.name} holds a finished run, in which {'; '.join(changed)}. "
             "Give another --model_dir, or a longer train.total_steps to go on."
         )
-    log.info("%s holds a finished run. A longer train.total_steps would go on.", folder.path)
+    log.info("%s holds a finished run. A longer train.total_steps would go on.", folder.name)
     return False
 
 
-def _run(folder: RunFolder, params: Params, progress: dict[str, Any]) -> Run:
+def _run(folder: RunFolder, params: Params, progress: dict[str, Any], team: Team) -> Run:
     reason = progress["stop_reason"] or "the schedule ended"
-    return Run(folder.path, params, folder.metrics(), progress["step"], reason)
+    model_dir = folder.name if is_url(folder.name) else Path(folder.name)
+    return Run(model_dir, params, team.chiefs(folder.metrics()), progress["step"], reason)

@@ -6,12 +6,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
 from configs.errors import InputError, some_of
+from configs.legacy import translate
 from configs.schema import Params
-from modeling import learning_rates, optimizers, restoration
+from configs.validation import validate
+from modeling import learning_rates, legacy, optimizers, restoration
 from modeling.metrics.evaluator import Evaluator
 
 TRAIN, EVAL, PREDICT = "train", "eval", "predict"
@@ -37,6 +40,8 @@ class Model(abc.ABC):
     """A subclass with settings of its own names its subclass of `Params` here."""
 
     def __init__(self, params: Params) -> None:
+        if not isinstance(params, Params):  # a `ParamsDict` of the Model Garden
+            params = validate(self.params_class, translate(params.as_dict()), "params")
         self.params = params
         asked = params.architecture.asked_precision
         self.precision = "float32" if asked == "auto" else asked
@@ -99,7 +104,9 @@ class Model(abc.ABC):
         pattern = self.params.train.frozen_variable_prefix
 
         def not_frozen(variables: Variables) -> list[tf.Variable]:
-            frozen = matching(variables, pattern, "train.frozen_variable_prefix") if pattern else []
+            frozen = (
+                self.matching(variables, pattern, "train.frozen_variable_prefix") if pattern else []
+            )
             ids = {id(variable) for variable in frozen}
             return [variable for variable in variables if id(variable) not in ids]
 
@@ -109,7 +116,7 @@ class Model(abc.ABC):
         """`train.l2_weight_decay` times the sum of half the squares of the regularised weights."""
         train = self.params.train
         if (pattern := train.regularization_variable_regex) is not None:
-            variables = matching(variables, pattern, "train.regularization_variable_regex")
+            variables = self.matching(variables, pattern, "train.regularization_variable_regex")
         if not train.l2_weight_decay or not variables:
             return tf.zeros([])
         return train.l2_weight_decay * tf.add_n([tf.nn.l2_loss(each) for each in variables])
@@ -122,17 +129,23 @@ class Model(abc.ABC):
         """The layers with outputs per class, by name, for fine-tuning on other classes."""
         return {}
 
+    def matching(self, variables: Variables, pattern: str, key: str) -> list[tf.Variable]:
+        """The variables whose names `re.match` the pattern of the setting `key`; never none.
 
-def matching(variables: Variables, pattern: str, key: str) -> list[tf.Variable]:
-    """The variables whose names `re.match` the pattern of the setting `key`; never none."""
-    found = [variable for variable in variables if re.match(pattern, variable.name)]
-    if not found:
-        names = [variable.name for variable in variables]
-        raise InputError(
-            f"{key}: '{pattern}' matches no variable. It is matched from the start of names like "
-            f"{some_of(names[:: max(1, len(names) // 6)], 8)}."
-        )
-    return found
+        A pattern that matches none of our names is tried on those of the legacy code.
+        """
+        found = [each for each in variables if re.match(pattern, each.name)] or [
+            each
+            for each in variables
+            if any(re.match(pattern, f"{n}:0") for n in legacy.names_of(each.name, self.params))
+        ]
+        if not found:
+            names = [variable.name for variable in variables]
+            raise InputError(
+                f"{key}: '{pattern}' matches no variable. It is matched from the start of names "
+                f"like {some_of(names[:: max(1, len(names) // 6)], 8)}."
+            )
+        return found
 
 
 def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
@@ -144,13 +157,24 @@ def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
     return named
 
 
+def weights_of(network: tf_keras.Model) -> dict[str, np.ndarray]:
+    return {name: local(each).numpy() for name, each in variables_by_name(network).items()}
+
+
+def local(variable: tf.Variable) -> tf.Variable:
+    """This worker's copy. To read a statistic as a whole would take all the other workers."""
+    on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    return getattr(variable, "values", [variable])[0] if on_read else variable
+
+
 def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.Model]:
     @functools.wraps(build_model)
     def build(self: Model, params: Params | None = None, mode: str = TRAIN) -> tf_keras.Model:
+        params = params if isinstance(params, Params) else self.params
         if "network" in vars(self):
             return self.network
         if type(self).build_model is not build:  # a subclass extends it, and has set the scene
-            return build_model(self, params or self.params, mode)
+            return build_model(self, params, mode)
         outer_policy = tf_keras.mixed_precision.global_policy()
         policy = "float32" if self.precision == "float32" else f"mixed_{self.precision}"
         tf_keras.mixed_precision.set_global_policy(policy)
@@ -158,7 +182,7 @@ def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.
         tf_keras.utils.set_random_seed(self.params.seed)
         try:
             with tf.init_scope():
-                self.network = _keras_2(build_model(self, params or self.params, mode), self)
+                self.network = _keras_2(build_model(self, params, mode), self)
                 if not self.network.built:
                     self.model_outputs(self.blank_inputs(), PREDICT)
                     self.network.built = True

@@ -9,10 +9,9 @@ import tensorflow as tf
 from configs.mask_rcnn import MaskRCNNParams
 from configs.schema import Params
 from modeling import losses
+from modeling.architecture.backbones import build_backbone, build_neck
 from modeling.architecture.dense_head import DenseHead
-from modeling.architecture.fpn import FPN
 from modeling.architecture.layers import Features, Network, normalize
-from modeling.architecture.resnet import ResNet
 from modeling.architecture.roi_heads import BoxHead, MaskHead
 from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco import CocoEvaluator
@@ -35,8 +34,8 @@ class MaskRCNN(Model):
     def build_model(self, params: Params, mode: str) -> Network:
         rpn, norm, classes = self.params.rpn_head, params.norm_activation, params.num_classes
         return Network(
-            backbone=ResNet(params),
-            fpn=FPN(params),
+            backbone=build_backbone(params),
+            neck=build_neck(params),
             rpn=DenseHead(
                 "rpn",
                 params,
@@ -56,7 +55,7 @@ class MaskRCNN(Model):
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
         network, training = self.network, mode == TRAIN
         images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        pyramid = network.fpn(network.backbone(images, training=training), training=training)
+        pyramid = network.neck(network.backbone(images, training=training), training=training)
         logits, deltas = network.rpn(pyramid, training=training)
         outputs = {"rpn_logits": logits[..., 0], "rpn_deltas": deltas}
         regions, real = propose(

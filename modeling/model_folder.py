@@ -1,7 +1,10 @@
 """A MODEL on disk: weights, settings, classes and the version of this layout."""
 
+import atexit
 import json
 import os
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ import safetensors.numpy
 
 from configs import recipes, yaml_text
 from configs.errors import InputError, blaming
-from configs.schema import Params
+from configs.schema import Params, is_url
 
 FORMAT_VERSION = 1
 WEIGHTS, SETTINGS, MANIFEST = "weights.safetensors", "params.yaml", "model.json"
@@ -34,6 +37,10 @@ class ModelFolder:
 
 def find(path: str | os.PathLike[str]) -> ModelFolder | None:
     """The model in `path`, which is its own folder or a run's."""
+    if str(path).startswith("hf://"):
+        return None
+    if is_url(path):
+        return _fetched(str(path).rstrip("/"))
     path = Path(path).expanduser()
     for folder in (path, path / "model"):
         if (folder / MANIFEST).is_file():
@@ -44,6 +51,20 @@ def find(path: str | os.PathLike[str]) -> ModelFolder | None:
                 return ModelFolder(
                     folder, {each["name"]: each["id"] for each in manifest["classes"]}
                 )
+    return None
+
+
+def _fetched(url: str) -> ModelFolder | None:
+    import tensorflow as tf
+
+    with blaming(url, "Check the address and your access to it.", tf.errors.OpError):
+        for folder in (url, f"{url}/model"):
+            if tf.io.gfile.exists(f"{folder}/{MANIFEST}"):
+                copy = tempfile.mkdtemp()
+                atexit.register(shutil.rmtree, copy, ignore_errors=True)
+                for name in (WEIGHTS, SETTINGS, MANIFEST):
+                    tf.io.gfile.copy(f"{folder}/{name}", os.path.join(copy, name))
+                return find(copy)
     return None
 
 

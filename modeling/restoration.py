@@ -12,7 +12,7 @@ import tf_keras
 
 from configs.errors import InputError, some_of
 from configs.schema import Params
-from modeling import weight_sources
+from modeling import legacy, weight_sources
 
 log = logging.getLogger("detection")
 
@@ -46,11 +46,15 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             by_ending["/".join(parts[start:])].append((name, array))
 
     prefix, skip = settings.prefix.rstrip("/") + "/", settings.skip_checkpoint_variables
+    from_legacy = _is_legacy(weights, params)
     report, assignments = Report(), []
     for variable in network.variables:
         name = variable.name.removesuffix(":0")
-        matches = by_ending.get(name.removeprefix(prefix), [])
-        if skip and re.match(skip, variable.name):
+        names = [name, *(legacy.names_of(name, params) if from_legacy else [])]
+        matches = next(
+            filter(None, (by_ending.get(each.removeprefix(prefix)) for each in names)), []
+        )
+        if skip and any(re.match(skip, f"{each}:0") for each in names):
             report.skipped.append(variable.name)
         elif not matches:
             report.missing.append(variable.name)
@@ -73,6 +77,23 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
         variable.assign(array)
     _tell(report, weights, params)
     return report
+
+
+def _is_legacy(weights: weight_sources.Weights, params: Params) -> bool:
+    names = [name for name, _ in weights.arrays]
+    if params.architecture.backbone != "resnet" or not legacy.is_checkpoint(names):
+        return False
+    if params.type in ("retinanet", "mask_rcnn") and params.resnet_flavor != "legacy":
+        raise InputError(
+            f"{weights.origin} holds a legacy ResNet, which needs resnet.flavor: legacy."
+        )
+    if legacy.has_roi_heads(names):
+        log.warning(
+            "The box and mask heads of %s are left out and must be trained again: the legacy "
+            "RoIAlign, which they were trained on, samples half a stride off.",
+            weights.origin,
+        )
+    return True
 
 
 def _fitting(array: np.ndarray, variable: tf.Variable, origin: str) -> np.ndarray:

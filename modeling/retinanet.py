@@ -10,10 +10,9 @@ import tensorflow as tf
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
 from modeling import losses
+from modeling.architecture.backbones import build_backbone, build_neck
 from modeling.architecture.dense_head import DenseHead
-from modeling.architecture.fpn import FPN
 from modeling.architecture.layers import Network, normalize
-from modeling.architecture.resnet import ResNet
 from modeling.base_model import TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco import CocoEvaluator
 from modeling.ops import anchors as anchor_ops
@@ -29,8 +28,8 @@ class RetinaNet(Model):
     def build_model(self, params: Params, mode: str) -> Network:
         head = self.params.retinanet_head
         return Network(
-            backbone=ResNet(params),
-            fpn=FPN(params),
+            backbone=build_backbone(params),
+            neck=build_neck(params),
             head=DenseHead(
                 "head",
                 params,
@@ -46,7 +45,7 @@ class RetinaNet(Model):
         """logits: [batch, anchors, classes]; deltas: [batch, anchors, 4]."""
         network, training = self.network, mode == TRAIN
         images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        pyramid = network.fpn(network.backbone(images, training=training), training=training)
+        pyramid = network.neck(network.backbone(images, training=training), training=training)
         logits, deltas = network.head(pyramid, training=training)
         return {"logits": logits, "deltas": deltas}
 

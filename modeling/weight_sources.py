@@ -39,6 +39,8 @@ class Weights:
 def read(params: Params) -> Weights:
     origin = params.train.checkpoint.path
     if origin == "imagenet":
+        if params.architecture.backbone != "resnet":
+            raise InputError(f"Only the ResNets have `imagenet` weights. {_WAYS_OUT}")
         origin = f"hf://timm/resnet{params.resnet.resnet_depth}.a1_in1k"
     if origin.startswith("hf://"):
         return _safetensors(_download(origin), origin, params)

@@ -89,7 +89,9 @@ def batch(objects, size=(64, 80), limit=4, mask_side=56):
 
 def write_image(path, size=(40, 60), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.random.default_rng(0).integers(0, 255, (*size, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(list(str(path).encode())).integers(
+        0, 255, (*size, 3), dtype=np.uint8
+    )
     Image.fromarray(pixels).save(path, **options)
     return path
 

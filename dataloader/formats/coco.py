@@ -1,26 +1,18 @@
 """COCO JSON, as https://cocodataset.org/#format-data describes it."""
 
-import json
-from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NotRequired
 
 from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from configs.errors import InputError, blaming, some_of
+from configs.errors import InputError, some_of
 from dataloader import masks
-from dataloader.folder import Folder
-from dataloader.records import DataSet, Id, Object, Problem, Record, Split
+from dataloader.folder import Folder, one_per_split, read_json
+from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
-
-def _plain_id(value: object) -> object:
-    """An id saved as "7" is the id 7. Any other text, "007" too, stays as it is."""
-    is_number = isinstance(value, str) and value.isdecimal() and str(int(value)) == value
-    return int(str(value)) if is_number else value
-
-
-_Id = Annotated[Id, BeforeValidator(_plain_id)]
+_Id = Annotated[Id, BeforeValidator(plain_id)]
 _Box = tuple[float, float, float, float]
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -34,6 +26,7 @@ class _Rle(TypedDict):
 class _Image(TypedDict):
     id: _Id
     file_name: NotRequired[str]
+    path: NotRequired[str | None]  # some tools, and ours, say here where the image lies
     height: NotRequired[int | None]
     width: NotRequired[int | None]
 
@@ -65,33 +58,38 @@ class _File(TypedDict):
 
 
 def read(folder: Folder) -> DataSet | None:
-    files: dict[str, list[tuple[Path, Any]]] = defaultdict(list)
+    contents = {}
     for path in _candidates(folder):
-        content = _load(path)
+        content = read_json(path)
         if isinstance(content, dict) and "images" in content and "annotations" in content:
-            files[folder.split_of(path) or "train"].append((path, content))
+            contents[path] = content
     splits, problems = {}, []
-    for name, ((path, content), *others) in files.items():
-        if others:
-            raise InputError(
-                f"{some_of([path, *(other for other, _ in others)])} could each be the {name} "
-                "labels. Choose by giving the files to --data and --val_data."
-            )
-        splits[name], found = _split(_complete(content, path), path, folder)
+    for name, path in one_per_split(list(contents), folder).items():
+        splits[name], found = _split(_complete(contents.pop(path), path), path, folder)
         problems += found
     return DataSet("coco", splits, problems) if splits else None
 
 
 def read_truth(path: Path) -> dict[str, Any]:
     """An annotation file as it is, but with its numbers as numbers and its gaps filled."""
-    return _complete(_load(path), path)
+    return _complete(read_json(path), path)
+
+
+def relabelled(split: Split, path: Path) -> Split:
+    """The split's images with the labels that an annotation file gives their ids."""
+    coco = read_truth(path)
+    objects, _ = _objects(coco, path)
+    if strangers := [record.id for record in split.records if record.id not in objects]:
+        raise InputError(f"{path} lacks the images {some_of(strangers)}. Give their annotations.")
+    records = [replace(record, objects=tuple(objects[record.id])) for record in split.records]
+    return Split(records, _category_ids(coco))
 
 
 def read_results(path: Path) -> list[dict[str, Any]]:
-    return _typed(list[_Result], _load(path), path, "result")
+    return _typed(list[_Result], read_json(path), path, "result")
 
 
-def to_coco(split: Split) -> dict[str, Any]:
+def to_coco(split: Split, with_masks: bool = True) -> dict[str, Any]:
     annotations: list[dict[str, Any]] = []
     for record in split.records:
         for each in record.objects:
@@ -102,10 +100,11 @@ def to_coco(split: Split) -> dict[str, Any]:
                 "category_id": split.category_ids[each.name],
                 # Rounding gives back the width that was read, to the bit.
                 "bbox": [x0, y0, round(x1 - x0, 8), round(y1 - y0, 8)],
-                "area": (x1 - x0) * (y1 - y0) if each.area is None else each.area,
+                "area": each.size,
                 "iscrowd": int(each.crowd),
-                **({"segmentation": each.mask} if each.mask else {}),
             })  # fmt: skip
+            if each.mask and with_masks:
+                annotations[-1]["segmentation"] = masks.portable(each.mask)
     return {
         "info": {},
         "images": [
@@ -124,11 +123,6 @@ def _candidates(folder: Folder) -> list[Path]:
         others = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
         return [path for path in files if not path.name.startswith(others)]
     return files
-
-
-def _load(path: Path) -> Any:
-    with blaming(path, "It must be whole, valid JSON.", ValueError, RecursionError):
-        return json.loads(path.read_bytes())
 
 
 def _typed(kind: Any, content: Any, path: Path, noun: str) -> Any:
@@ -151,7 +145,10 @@ def _complete(content: Any, path: Path) -> dict[str, Any]:
                 raise InputError(f"{path}: two {kind} have the id {entry['id']!r}. Renumber one.")
             seen.add(entry["id"])
     for each in coco["annotations"]:
-        mask = masks.usable(each.pop("segmentation", None))
+        try:
+            mask = masks.usable(each.pop("segmentation", None))
+        except ValueError as error:
+            raise InputError(f"{path}, image {each['image_id']}: {error}. Correct it.") from None
         if mask:
             each["segmentation"] = mask
         each["bbox"] = list(each.get("bbox") or (masks.bounding_box(mask) if mask else [0.0] * 4))
@@ -161,7 +158,7 @@ def _complete(content: Any, path: Path) -> dict[str, Any]:
     return coco
 
 
-def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, list[Problem]]:
+def _objects(coco: dict[str, Any], path: Path) -> tuple[dict[Id, list[Object]], list[Problem]]:
     names = {category["id"]: category["name"] for category in coco["categories"]}
     objects: dict[Id, list[Object]] = {image["id"]: [] for image in coco["images"]}
     problems = []
@@ -177,11 +174,24 @@ def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, lis
         objects[image_id].append(
             Object(names[category_id], box, each["iscrowd"], mask, each["area"])
         )
+    return objects, problems
+
+
+def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, list[Problem]]:
+    objects, problems = _objects(coco, path)
     records = []
     for image in coco["images"]:
         name = image.get("file_name", "")
-        found = folder.image(name, path) or folder.root / (name or f"image {image['id']}")
+        given = path.parent / (image.get("path") or "")
+        given_first = image.get("path") and not folder.images_dir and given.is_file()
+        found = (given if given_first else folder.image(name, path)) or folder.root / (
+            name or f"image {image['id']}"
+        )
         size = image.get("height") or 0, image.get("width") or 0
         records.append(Record(image["id"], found, *size, tuple(objects[image["id"]]), path))
+    return Split(records, _category_ids(coco)), problems
+
+
+def _category_ids(coco: dict[str, Any]) -> dict[str, Id]:
     # Roboflow declares an unused parent category, at times under its child's name: the later wins.
-    return Split(records, {name: id_ for id_, name in names.items()}), problems
+    return {category["name"]: category["id"] for category in coco["categories"]}

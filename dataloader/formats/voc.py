@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
+from configs import limits
 from configs.errors import InputError, blaming
-from dataloader.folder import Folder, split_named
-from dataloader.records import DataSet, Object, Problem, Record, Split
+from dataloader.folder import Folder, read_lines, split_named
+from dataloader.records import DataSet, Object, Problem, Record
 
 
 def read(folder: Folder) -> DataSet | None:
@@ -15,15 +17,33 @@ def read(folder: Folder) -> DataSet | None:
     if not records:
         return None
     problems: list[Problem] = []
-    splits = _by_list(records, folder, problems) or _by_folder(records, folder)
-    names = sorted({each.name for record in records for each in record.objects})
-    ids: dict[str, int | str] = {name: index + 1 for index, name in enumerate(names)}
-    return DataSet("voc", {name: Split(each, ids) for name, each in splits.items()}, problems)
+    return DataSet.of(
+        "voc", _by_list(records, folder, problems) or folder.by_split(records), problems
+    )
+
+
+class _Builder(ElementTree.TreeBuilder):
+    """Refuses entities, which can expand without bound, and nesting past the limit."""
+
+    _depth = 0
+
+    def doctype(self, *_: object) -> None:
+        raise ValueError("a DOCTYPE is not read, since it can define entities")
+
+    def start(self, tag: Any, attrs: Any, /) -> ElementTree.Element:
+        self._depth += 1
+        if self._depth > limits.NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {limits.NESTING}")
+        return super().start(tag, attrs)
+
+    def end(self, tag: str, /) -> ElementTree.Element:
+        self._depth -= 1
+        return super().end(tag)
 
 
 def _record(path: Path, folder: Folder) -> Record | None:
     with blaming(path, "Correct the XML.", ElementTree.ParseError, ValueError, LookupError):
-        root = ElementTree.parse(path).getroot()
+        root = ElementTree.parse(path, ElementTree.XMLParser(target=_Builder())).getroot()
     if root.tag != "annotation":
         return None
     # Files get renamed in pairs, which leaves `filename` stale: the XML's own name comes first.
@@ -93,13 +113,4 @@ def _by_list(
 
 
 def _lines(path: Path) -> list[str]:
-    with blaming(path, "Save it as UTF-8.", UnicodeError):
-        lines = path.read_text("utf-8-sig").splitlines()
-    return list(dict.fromkeys(line.strip() for line in lines if line.strip()))
-
-
-def _by_folder(records: list[Record], folder: Folder) -> dict[str, list[Record]]:
-    splits = defaultdict(list)
-    for record in records:
-        splits[folder.split_of(record.label_file.parent) or "train"].append(record)
-    return splits
+    return list(dict.fromkeys(filter(None, read_lines(path))))

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from detection.executor import Executor
 from detection.hooks.base import Hook
+from modeling.base_model import local
 
 
 class MovingAverage(Hook):
@@ -19,7 +20,7 @@ class MovingAverage(Hook):
     def build(self, executor: Executor) -> None:
         changing = executor.train_step.freezer.ever_changing
         floats = [each for each in changing if each.dtype.is_floating]
-        self._pairs = [(each, tf.Variable(each.numpy(), trainable=False)) for each in floats]
+        self._pairs = [(each, tf.Variable(local(each).numpy(), trainable=False)) for each in floats]
         executor.final_weights = self._swapped_in
 
     def variables(self) -> dict[str, tf.Variable]:
@@ -28,7 +29,7 @@ class MovingAverage(Hook):
     def begin(self, executor: Executor) -> None:
         if not self.state:  # new to the run, which may have been resumed since `build`
             for weight, average in self._pairs:
-                average.assign(weight.numpy())
+                average.assign(local(weight).numpy())
             self.state = {"started": True}
 
     def in_step(self, executor: Executor) -> None:
@@ -36,15 +37,15 @@ class MovingAverage(Hook):
         updates = tf.cast(executor.train_step.optimizer.iterations, tf.float32)
         share = 1 - tf.minimum(self._decay, (1 + updates) / (10 + updates))
         for weight, average in self._pairs:
-            average.assign_add(share * (weight.read_value() - average))
+            average.assign_add(share * (local(weight).read_value() - average))
 
     @contextlib.contextmanager
     def _swapped_in(self) -> Iterator[None]:
-        raw = [weight.numpy() for weight, _ in self._pairs]
+        raw = [local(weight).numpy() for weight, _ in self._pairs]
         for weight, average in self._pairs:
-            weight.assign(average.numpy())
+            weight.assign(average.numpy(), read_value=False)  # a read would need all workers
         try:
             yield
         finally:
             for (weight, _), value in zip(self._pairs, raw, strict=True):
-                weight.assign(value)
+                weight.assign(value, read_value=False)

@@ -1,5 +1,6 @@
 """What a hook is."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from detection.hooks.triggers import Trigger
@@ -13,13 +14,19 @@ if TYPE_CHECKING:
 class Hook:
     """Override what you need; usually that is `run`.
 
-    `when` is a trigger such as `Every(100)`; without one, `run` follows every step. What must
-    survive a restart goes into `self.state`, as JSON values, or into `variables()`.
+    `when` is a trigger such as `Every(100)`. Without one, `run` follows every loop of steps, which
+    on a CPU is every step. What must survive a restart goes into `self.state`, as JSON values, or
+    into `variables()`. With several workers, a hook runs on each.
     """
+
+    when: Trigger | None = None
 
     def __init__(self, when: Trigger | None = None) -> None:
         self.when = when
-        self.state: dict[str, Any] = {}
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return {}
 
     def build(self, executor: "Executor") -> None:
         """Once, in the strategy's scope and before any state is restored: creates variables."""
@@ -47,6 +54,10 @@ class Hook:
 
     def is_due(self, executor: "Executor") -> bool:
         return self.when is None or self.when.fires(executor.progress)
+
+    def next_step(self, executor: "Executor") -> int | None:
+        """The step after which the hook is next due, if that is known: a loop ends there."""
+        return self.when.next_step(executor.progress) if self.when else None
 
     def variables(self) -> "dict[str, tf.Variable]":
         return {}

@@ -13,7 +13,7 @@ from detection.hooks.evaluate import Evaluate
 from detection.hooks.triggers import NewBest, NoGain
 from detection.run_folder import METRICS, PREDICTIONS
 from modeling import model_folder
-from modeling.base_model import variables_by_name
+from modeling.base_model import weights_of
 
 
 class KeepBest(Hook):
@@ -95,7 +95,7 @@ class KeepBest(Hook):
     def _content(self, executor: Executor) -> dict[str, bytes]:
         """The model as it is now, with its predictions and, last, its metrics."""
         with executor.final_weights():
-            weights = {k: v.numpy() for k, v in variables_by_name(executor.model.network).items()}
+            weights = weights_of(executor.model.network)
         content = model_folder.files(weights, executor.params, self._category_ids)
         if (predictions := self._evaluate.of_this_step(executor).predictions) is not None:
             content[PREDICTIONS] = files.to_json(predictions).encode()

@@ -33,6 +33,8 @@ class Evaluate(Hook):
 
     def begin(self, executor: Executor) -> None:
         self._latest = None
+        if executor.progress.metrics and executor.team.size > 1:
+            self.of_this_step(executor)  # the chief alone could not redo it later
 
     def is_due(self, executor: Executor) -> bool:
         self._latest = None

@@ -25,7 +25,7 @@ class NonFiniteGuard(Hook):
         self._start: State | None = None
 
     def begin(self, executor: Executor) -> None:
-        if not executor.folder.checkpoints.steps():
+        if executor.team.is_chief and not executor.folder.checkpoints.steps():
             self._start = self._start or executor.state()
 
     def run(self, executor: Executor) -> None:
@@ -45,7 +45,8 @@ class NonFiniteGuard(Hook):
         self.state["in_a_row"] += 1
         if self.state["in_a_row"] < _SKIPS_BEFORE_REWIND:
             return
-        earlier = executor.folder.checkpoints.newest() or self._start
+        newest = executor.folder.checkpoints.newest() if executor.team.is_chief else None
+        earlier = executor.team.chiefs_state(newest or self._start)
         if earlier is None or self.state["rewinds"] >= _MOST_REWINDS:
             raise TrainingError(
                 f"The loss is still not finite after going back {self.state['rewinds']} times. "

@@ -16,12 +16,16 @@ class LogLosses(Hook):
         super().__init__(Every(every))
         self.state = {"sums": {}, "steps": 0, "step_seconds": 0.0}
 
+    def next_step(self, executor: Executor) -> int | None:
+        return super().next_step(executor) if executor.progress.step else 1
+
     def is_due(self, executor: Executor) -> bool:
-        waited = executor.outcome.input_seconds if executor.outcome else 0.0
-        sums = self.state["sums"]
-        for name, value in (executor.progress.values | {"input_seconds": waited}).items():
-            sums[name] = sums.get(name, 0.0) + value
-        self.state["steps"] += 1
+        if outcome := executor.outcome:
+            sums = self.state["sums"]
+            totals = {name: value * outcome.steps for name, value in outcome.values.items()}
+            for name, total in (totals | {"input_seconds": outcome.input_seconds}).items():
+                sums[name] = sums.get(name, 0.0) + total
+            self.state["steps"] += outcome.steps
         return super().is_due(executor) or executor.progress.step == 1 or executor.done
 
     def run(self, executor: Executor) -> None:

@@ -46,7 +46,9 @@ class ProgressBar(Hook):
         if self._first is None:  # the first step is slow, and says nothing of the rest
             self._first = progress.step, progress.seconds
         else:
-            self._pace = _running(self._pace, took)
+            self._pace = _running(
+                self._pace, took / (executor.outcome.steps if executor.outcome else 1)
+            )
             overall = (progress.seconds - self._first[1]) / (progress.step - self._first[0])
             left = datetime.timedelta(
                 seconds=round((int(train.total_steps) - progress.step) * overall)

@@ -96,6 +96,10 @@ class Profile(Hook):
     def begin(self, executor: Executor) -> None:
         self.run(executor)
 
+    def next_step(self, executor: Executor) -> int | None:
+        edges = self._steps.start - 1, self._steps.stop - 1
+        return next((step for step in edges if step > executor.progress.step), None)
+
     def run(self, executor: Executor) -> None:
         if executor.progress.step + 1 not in self._steps:
             self.close(executor)

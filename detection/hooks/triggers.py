@@ -18,6 +18,10 @@ class Trigger(abc.ABC):
     def bind(self, steps_per_epoch: float, total_steps: int) -> None:  # noqa: B027
         """Tells the trigger how long an epoch and the run are."""
 
+    def next_step(self, progress: "Progress") -> int | None:
+        """The step at which it will fire next, where that can be known."""
+        return None
+
     @abc.abstractmethod
     def fires(self, progress: "Progress") -> bool:
         """Asked after each step."""
@@ -33,6 +37,10 @@ class Every(Trigger):
 
     def bind(self, steps_per_epoch: float, total_steps: int) -> None:
         self._span = durations.parse(durations.in_steps(self._period, steps_per_epoch, total_steps))
+
+    def next_step(self, progress: "Progress") -> int | None:
+        amount, unit = self._span
+        return int(amount * (progress.step // amount + 1)) if amount and unit == "step" else None
 
     def fires(self, progress: "Progress") -> bool:
         amount, unit = self._span

@@ -20,6 +20,10 @@ class Unfreeze(Hook):
         self._apply(executor)
         self.run(executor)
 
+    def next_step(self, executor: Executor) -> int | None:
+        steps = (stage.at for stage in self._stages if isinstance(stage.at, int))
+        return min((step for step in steps if step > executor.progress.step), default=None)
+
     def run(self, executor: Executor) -> None:
         progress, schedule = executor.progress, executor.model.learning_rate
         for index, stage in enumerate(self._stages):

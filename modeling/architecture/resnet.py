@@ -7,7 +7,7 @@ from configs.schema import NormActivation, Params
 from modeling.architecture import layers
 from modeling.architecture.layers import Conv, Features
 
-_BLOCKS = {
+BLOCKS = {
     10: (1, 1, 1, 1),
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -35,7 +35,7 @@ class ResNet(tf_keras.layers.Layer):
         bottleneck = depth >= 50
         self.stem = _conv("stem", 64, 7, 2, norm)
         self.stages = []
-        for index, count in enumerate(_BLOCKS[depth][: params.architecture.levels[-1] - 1]):
+        for index, count in enumerate(BLOCKS[depth][: params.architecture.levels[-1] - 1]):
             width, stride = 64 * 2**index, 2 if index else 1
             project = index > 0 or bottleneck or not self._timm
             blocks = [_Block("block0", width, stride, bottleneck, project, norm)]

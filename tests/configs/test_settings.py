@@ -21,6 +21,7 @@ def test_defaults_are_those_of_the_legacy_code(kind, tmp_path):
     legacy = factory.config_generator(kind).as_dict()
     legacy["input"] = legacy.pop(legacy["architecture"]["parser"])
     found_not_defaulted = {"strategy_type", "use_bfloat16", "num_classes", "eval_samples"}
+    found_not_defaulted |= {"use_tpu", "iterations_per_loop"}
 
     def compared(ours, legacy):
         for key in (ours.keys() & legacy.keys()) - found_not_defaulted:

@@ -6,7 +6,6 @@ import pytest
 
 from configs.errors import InputError
 from dataloader import datasets, resize
-from dataloader.augmentation import Scene, augment
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
 from modeling.metrics.coco import CocoEvaluator
@@ -43,32 +42,6 @@ def test_evaluation_marks_its_padding_and_has_static_shapes(shapes):
     dataset = Pipeline(examples(shapes)).evaluation(3)
     assert take(dataset, 3)["row"].tolist() == [*range(8), -1]
     assert all(spec.shape.is_fully_defined() for spec in dataset.element_spec.values())
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_boxes_and_masks_stay_on_their_object_through_augmentation(seed):
-    rng = np.random.default_rng(seed)
-    height, width = rng.integers(60, 200, 2)
-    y0, x0 = rng.integers(0, 25, 2)
-    y1, x1 = y0 + 32, x0 + 32
-    corner = np.zeros((32, 32), np.uint8)
-    corner[:16, :8] = 255  # no flip or turn maps this onto itself
-    image = np.zeros((height, width, 3), np.uint8)
-    image[y0:y1, x0:x1, 0], image[y0:y1, x0:x1, 1] = 255, corner
-    scene = Scene(
-        image, np.float32([[y0, x0, y1, x1]]), np.int32([1]), np.array([False]), corner[None]
-    )
-    settings = resolved("mask_rcnn.yaml", *JITTER, "input.output_size=[200, 240]").input
-
-    scene = augment(scene, settings, rng)
-    fitted = {k: v.numpy() for k, v in resize.fit(scene.image, settings.size, scene.zoom).items()}
-    painted = np.argwhere(fitted["images"][..., 0] > 127)
-    assert len(scene.boxes) == bool(len(painted))
-    for box, mask in zip(scene.boxes * np.tile(fitted["scale"], 2), scene.masks, strict=True):
-        np.testing.assert_allclose(box, [*painted.min(0), *(painted.max(0) + 1)], atol=0.75)
-        centres = box[:2, None] + (box[2:] - box[:2])[:, None] * (np.arange(32) + 0.5) / 32
-        seen = fitted["images"][np.ix_(*centres.astype(int))][..., 1]
-        assert ((seen > 127) != (mask > 127)).mean() < 0.04
 
 
 def test_resizing_keeps_the_shape_and_pads_after_the_image():

@@ -65,7 +65,7 @@ def test_every_encoding_of_a_mask_gives_the_same_pixels(tmp_path):
         np.testing.assert_array_equal(masks.decode(each.mask, 40, 60), truth)
         assert (each.box, each.area) == ((10, 5, 18, 25), 160)
     assert bare.mask is None
-    assert kinds(data) == ["missing_mask"]
+    assert kinds(data) == ["duplicate_box", "duplicate_box", "missing_mask"]
 
 
 def test_voc_follows_its_lists_and_the_real_files(tmp_path):
@@ -91,7 +91,7 @@ def test_voc_follows_its_lists_and_the_real_files(tmp_path):
         "b.jpg",
         [("dog", True)],
     )
-    assert data.problems == []
+    assert set(kinds(data)) == {"absent_class"}
 
 
 def test_faulty_boxes_are_mended_or_dropped_and_reported_once(tmp_path, caplog):
@@ -190,7 +190,7 @@ def test_classes_are_kept_renamed_and_merged_under_the_datas_ids(tmp_path):
     split = datasets.read(path).splits["train"]
     merged = datasets.with_classes(split, {"bird": "bird", "dog": "pet", "cat": "pet"})
     assert list(merged.category_ids.items()) == [("bird", 10), ("pet", 0)]
-    assert datasets.class_counts(merged) == {"pet": 2}
+    assert merged.class_counts() == {"pet": 2}
 
 
 def test_a_seeded_tenth_is_held_out(tmp_path):
@@ -207,9 +207,7 @@ def test_a_seeded_tenth_is_held_out(tmp_path):
 def test_the_real_sets_read_whole(shared):
     def counts(name):
         data = datasets.read(shared / name)
-        sizes = {
-            k: (len(v.records), datasets.class_counts(v).total()) for k, v in data.splits.items()
-        }
+        sizes = {k: (len(v.records), v.class_counts().total()) for k, v in data.splits.items()}
         return sizes, kinds(data)
 
     assert counts("nuclei") == ({"train": (267, 8602), "val": (89, 2745)}, [])

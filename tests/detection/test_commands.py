@@ -15,7 +15,17 @@ from pycocotools.cocoeval import COCOeval
 
 import detection
 from detection import cli, resolution, splits
-from tests.builders import ROOT, TOY, command, flags, journal, small, small_overrides, write_coco
+from tests.builders import (
+    ROOT,
+    TOY,
+    command,
+    flags,
+    journal,
+    small,
+    small_overrides,
+    toy,
+    write_coco,
+)
 
 NAMES = [
     "AP",
@@ -90,6 +100,14 @@ def test_eval_matches_classes_by_name_and_answers_in_the_datas_ids(
     assert first["category_id"] in (0, 10, 20, 30)
 
 
+def test_eval_scores_the_images_that_the_run_held_out(shapes, tmp_path, capsys):
+    data = shapes / "annotations/instances_train.json"
+    detection.train(toy("train.total_steps=1"), data, tmp_path)
+    for options, count in (([], 1), (["--split", "train"], 8)):
+        assert main("eval", tmp_path, "--data", data, "--json", *options) == 0
+        assert json.loads(capsys.readouterr().out)["examples"] == count
+
+
 def test_predict_gives_the_detections_of_evaluation_and_draws_them(
     trained, shapes, tmp_path, caplog
 ):
@@ -151,7 +169,11 @@ def test_a_model_of_a_users_class_runs_its_code_only_with_consent(
             "train --config retinanet.yaml --data boxes --set input.classes=[dog]",
             "Its classes are cat",
         ),
-        ("train --config retinanet.yaml --data boxes --set architecture.num_classes=91", "make 2"),
+        (
+            "train --config retinanet.yaml --data boxes "
+            "--set architecture.num_classes=9,input.classes=[cat]",
+            "make 2",
+        ),
         (
             "train --config retinanet.yaml --data boxes --model_dir boxes/a.json",
             "another --model_dir",

@@ -109,7 +109,7 @@ def test_the_real_models_resume_bit_for_bit(recipe, shapes, tmp_path):
 def test_a_process_exits_by_its_signal_and_goes_on_after_a_kill(unbroken, shapes, tmp_path):
     slowed = (
         "import sys, time, detection.cli; from detection.executor import Executor as E; s = E.step;"
-        "E.step = lambda self: time.sleep(0.15) or s(self); sys.exit(detection.cli.main())"
+        "E.step = lambda *a: time.sleep(0.15) or s(*a); sys.exit(detection.cli.main())"
     )
     arguments = ["train", "--config", "retinanet.yaml", "--data", shapes, "--model_dir", tmp_path]
     line = [sys.executable, "-c", slowed, *arguments, *flags(TOY + EVERYTHING)]

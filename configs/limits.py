@@ -1,0 +1,13 @@
+"""Limits on what is read, well above real use. Each is checked before memory is spent."""
+
+from configs.errors import InputError
+
+IMAGE_PIXELS = 150_000_000
+OBJECTS_PER_IMAGE = 10_000
+POLYGON_COORDINATE = 100_000  # drawing a polygon takes memory by its perimeter
+NESTING = 50  # of YAML and XML
+YAML_VALUES = 1_000_000  # with every alias written out
+
+
+class LimitError(InputError):
+    pass

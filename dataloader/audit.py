@@ -1,0 +1,70 @@
+"""Finds the faults that show only in a data set as a whole. It changes nothing."""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from dataloader import statistics
+from dataloader.records import DataSet, Problem, Split
+
+_TOO_SMALL = 3  # pixels across, in the model's input
+
+
+def across_splits(data: DataSet) -> list[Problem]:
+    return [*_duplicate_boxes(data), *_absent_classes(data), *_shared_images(data)]
+
+
+def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
+    sides = statistics.object_sides(split, size)
+    rows = np.repeat(np.arange(len(split.records)), [len(each.objects) for each in split.records])
+    problems = []
+    for index in np.flatnonzero(sides < _TOO_SMALL):
+        path = split.records[rows[index]].path
+        message = f"{path}: {sides[index]:.1f} pixels across at {size[1]} x {size[0]}"
+        problems.append(Problem("small_object", path, message))
+    return problems
+
+
+def _duplicate_boxes(data: DataSet) -> Iterator[Problem]:
+    for record in (record for split in data.splits.values() for record in split.records):
+        for (name, (y0, x0, y1, x1)), count in Counter(
+            (o.name, o.box) for o in record.objects
+        ).items():
+            if count > 1:
+                message = f"{record.path}: {name} at ({x0:g}, {y0:g}, {x1:g}, {y1:g})"
+                yield from [Problem("duplicate_box", record.path, message)] * (count - 1)
+
+
+def _absent_classes(data: DataSet) -> Iterator[Problem]:
+    present = {name: split.class_counts() for name, split in data.splits.items()}
+    anywhere = sum(present.values(), Counter())
+    for name, split in data.splits.items():
+        if present[name]:  # a test split often has no labels at all
+            file = split.records[0].label_file
+            absent = (each for each in anywhere if each not in present[name])
+            yield from (Problem("absent_class", file, f"no {each} in {name}") for each in absent)
+
+
+def _shared_images(data: DataSet) -> Iterator[Problem]:
+    by_size: dict[int, list[tuple[str, Path]]] = defaultdict(list)
+    for name, split in data.splits.items() if len(data.splits) > 1 else ():
+        for record in split.records:
+            if not record.stored:
+                by_size[os.path.getsize(record.path)].append((name, record.path))
+    for alike in by_size.values():
+        if (
+            len({name for name, _ in alike}) > 1
+        ):  # only these can be the same, so only they are read
+            first: dict[bytes, tuple[str, Path]] = {}
+            for name, path in alike:
+                other, twin = first.setdefault(
+                    hashlib.sha256(path.read_bytes()).digest(), (name, path)
+                )
+                if other != name:
+                    yield Problem(
+                        "image_in_two_splits", path, f"{path} in {name} is {twin} in {other}"
+                    )

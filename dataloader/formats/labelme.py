@@ -1,0 +1,96 @@
+"""LabelMe (github.com/wkentaro/labelme): one JSON file per image, with a list of `shapes`."""
+
+import base64
+import functools
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from configs.errors import blaming
+from dataloader import images, masks
+from dataloader.folder import Folder, read_json
+from dataloader.records import DataSet, Object, Problem, Record
+
+
+def read(folder: Folder) -> DataSet | None:
+    records, problems = [], list[Problem]()
+    # A COCO file can be huge, and is told apart without parsing it twice.
+    for path in (
+        each
+        for each in folder.files(".json")
+        if b"imagePath" in each.read_bytes().replace(b"\0", b"")
+    ):
+        content = read_json(path)
+        if isinstance(content, dict) and "shapes" in content:
+            with blaming(path, "It is not as LabelMe writes it.", KeyError, TypeError, ValueError):
+                records.append(_record(content, path, folder, problems))
+    return DataSet.of("labelme", folder.by_split(records), problems) if records else None
+
+
+def _record(content: dict[str, Any], path: Path, folder: Folder, problems: list[Problem]) -> Record:
+    height, width = (int(content.get(key) or 0) for key in ("imageHeight", "imageWidth"))
+    image = folder.image(path.stem, path, any_suffix=True) or folder.image(
+        content["imagePath"], path
+    )
+    stored = None
+    if image is None and content.get("imageData"):
+        stored = functools.partial(_embedded_image, path)
+        height, width = stored().shape[:2]
+
+    groups: dict[object, list[dict[str, Any]]] = {}  # shapes of one label and group are one object
+    for index, shape in enumerate(content["shapes"]):
+        if (kind := shape.get("shape_type") or "polygon") in (
+            "rectangle",
+            "polygon",
+            "circle",
+            "mask",
+        ):
+            group = shape.get("group_id")
+            groups.setdefault(index if group is None else (shape["label"], group), []).append(shape)
+        else:
+            problems.append(Problem("unsupported_shape", path, f"{path}: a {kind}"))
+    objects = tuple(_object(shapes, height, width, path) for shapes in groups.values())
+    return Record(
+        path.stem, image or path.parent / content["imagePath"], height, width, objects, path, stored
+    )
+
+
+def _embedded_image(path: Path) -> np.ndarray:
+    return images.decode(base64.b64decode(read_json(path)["imageData"]), path)
+
+
+def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -> Object:
+    corners, polygons, painted = [], [], None
+    for shape in shapes:
+        points, kind = np.array(shape["points"], float).reshape(-1, 2), shape.get("shape_type")
+        if kind == "circle":  # its centre, and a point on it
+            angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+            radius = np.linalg.norm(points[1] - points[0])
+            points = points[0] + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        if kind == "mask":  # a PNG, and its top left corner
+            patch = images.decode(base64.b64decode(shape["mask"]), path, cv2.IMREAD_GRAYSCALE)
+            x, y = points[0].astype(int)
+            painted = np.zeros((height, width), np.uint8) if painted is None else painted
+            painted[y : y + patch.shape[0], x : x + patch.shape[1]] |= patch[
+                : height - y, : width - x
+            ]
+            points = np.array([[x, y], [x + patch.shape[1], y + patch.shape[0]]], float)
+        elif kind != "rectangle":
+            polygons.append(points.ravel().tolist())
+        corners.append(points)
+    (x0, y0), (x1, y1) = (
+        np.concatenate(corners).min(0).tolist(),
+        np.concatenate(corners).max(0).tolist(),
+    )
+    mask = masks.usable(polygons)
+    if painted is not None:
+        whole = painted | (masks.decode(mask, height, width) if mask else 0)
+        mask = masks.portable(lambda: whole)
+    return Object(
+        str(shapes[0]["label"]),
+        (y0, x0, y1, x1),
+        mask=mask,
+        area=masks.area(mask) if mask else None,
+    )

@@ -1,0 +1,197 @@
+"""TFRecord files of `tf.train.Example`, in the schema of the Model Garden's `TfExampleDecoder`.
+
+One pass notes each record's labels and where it lies. Its image and masks are read from there when
+they are needed, so the order can be any, and a resumed run reads nothing that it has had.
+TensorFlow is imported only once such files are met.
+"""
+
+import functools
+import io
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image
+
+from configs.errors import InputError, blaming
+from dataloader import images, masks
+from dataloader.folder import Folder, split_named
+from dataloader.records import DataSet, Id, Object, Record, Split, plain_id
+
+_NAME = re.compile(r"\.(tfrecords?|record)(-\d+-of-\d+)?$|-\d+-of-\d+$", re.IGNORECASE)
+_CORNERS = [f"image/object/bbox/{name}" for name in ("ymin", "xmin", "ymax", "xmax")]
+_RECORDS_PER_SHARD = 2000
+_ADVICE = "It must be a whole, uncompressed TFRecord file in the Model Garden's schema."
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """The image of a record, or the mask of one of its objects."""
+
+    file: str
+    offset: int
+    length: int
+    mask: int | None = field(default=None)
+
+    def __call__(self) -> np.ndarray:
+        features = _features_at(self.file, self.offset, self.length)
+        key, mode = "image/encoded", cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        if self.mask is not None:
+            key, mode = "image/object/mask", cv2.IMREAD_GRAYSCALE
+        encoded = features[key].bytes_list.value[self.mask or 0]
+        return images.decode(encoded, f"{self.file} at byte {self.offset}", mode)
+
+
+def read(folder: Folder) -> DataSet | None:
+    by_split = defaultdict(list)
+    for path in folder.files():
+        if _NAME.search(path.name):
+            by_split[folder.split_of(path) or "train"].append(str(path))
+    splits = {name: _split(files) for name, files in by_split.items()}
+    return DataSet("tfrecord", splits) if splits else None
+
+
+def read_pattern(pattern: str) -> DataSet:
+    """The files that a pattern or a URL stands for, as one split."""
+    import tensorflow as tf
+
+    with blaming(pattern, "Check the pattern.", tf.errors.OpError):
+        files = sorted(tf.io.gfile.glob(pattern))
+    if not files:
+        raise InputError(f"{pattern} matches no file. Check the pattern.")
+    return DataSet("tfrecord", {split_named(pattern.rpartition("/")[2]) or "train": _split(files)})
+
+
+def write(split: Split, prefix: str) -> None:
+    """Writes `PREFIX-00000-of-00001.tfrecord` and so on."""
+    import tensorflow as tf
+
+    labels = split.category_ids
+    if not all(isinstance(id_, int) and 0 < id_ < 2**31 for id_ in labels.values()):
+        labels = {name: index + 1 for index, name in enumerate(labels)}  # 0 is the background
+    shards = -(-len(split.records) // _RECORDS_PER_SHARD)
+    for shard in range(shards):
+        path = f"{prefix}-{shard:05}-of-{shards:05}.tfrecord"
+        with (
+            blaming(path, "Give another folder.", tf.errors.OpError),
+            tf.io.TFRecordWriter(path) as out,
+        ):
+            for record in split.records[shard * _RECORDS_PER_SHARD :][:_RECORDS_PER_SHARD]:
+                example = tf.train.Example()
+                for key, (kind, values) in _features_of(record, labels).items():
+                    getattr(example.features.feature[key], f"{kind}_list").value.extend(values)
+                out.write(example.SerializeToString())
+
+
+def _split(files: list[str]) -> Split:
+    import tensorflow as tf
+    from google.protobuf.message import DecodeError
+
+    records: list[Record] = []
+    ids: dict[str, Id] = {}
+    for file in files:
+        with blaming(
+            file, _ADVICE, tf.errors.OpError, DecodeError, ValueError, IndexError, struct.error
+        ):
+            for offset, content in _contents(file):
+                features = tf.train.Example.FromString(content).features.feature
+                records.append(_record(features, _Stored(file, offset, len(content)), ids))
+    return Split(records, dict(sorted(ids.items(), key=lambda item: item[1])))
+
+
+def _contents(file: str) -> Iterator[tuple[int, bytes]]:
+    """A record is its length in 8 bytes, a checksum in 4, the content, and another checksum."""
+    import tensorflow as tf
+
+    with tf.io.gfile.GFile(file, "rb") as stream:
+        offset, size = 0, stream.size()
+        while offset < size:
+            (length,) = struct.unpack("<Q4x", stream.read(12))
+            if offset + length + 16 > size:
+                raise ValueError(f"the record at byte {offset} is cut short")
+            yield offset + 12, stream.read(length + 4)[:-4]
+            offset += length + 16
+
+
+@functools.lru_cache(maxsize=64)  # an image's masks are asked for right after it
+def _features_at(file: str, offset: int, length: int) -> Any:
+    import tensorflow as tf
+
+    with blaming(file, _ADVICE, tf.errors.OpError), tf.io.gfile.GFile(file, "rb") as stream:
+        stream.seek(offset)
+        return tf.train.Example.FromString(stream.read(length)).features.feature
+
+
+def _record(features: Any, stored: _Stored, ids: dict[str, Id]) -> Record:
+    for key in ("image/encoded", "image/height", "image/width"):
+        if key not in features:
+            raise ValueError(f"the record at byte {stored.offset} has no {key}")
+    height, width = (features[f"image/{side}"].int64_list.value[0] for side in ("height", "width"))
+    labels = features["image/object/class/label"].int64_list.value
+    count = len(labels)
+    texts = [each.decode() for each in features["image/object/class/text"].bytes_list.value]
+    columns = (
+        texts or [str(label) for label in labels],
+        labels,
+        zip(*(features[key].float_list.value for key in _CORNERS), strict=True),
+        features["image/object/is_crowd"].int64_list.value or [0] * count,
+        features["image/object/area"].float_list.value or [None] * count,
+    )
+    has_masks = count > 0 and len(features["image/object/mask"].bytes_list.value) == count
+    objects = []
+    for index, (name, label, (y0, x0, y1, x1), crowd, area) in enumerate(
+        zip(*columns, strict=True)
+    ):
+        ids.setdefault(name, label)
+        mask = _Stored(stored.file, stored.offset, stored.length, index) if has_masks else None
+        box = y0 * height, x0 * width, y1 * height, x1 * width
+        objects.append(Object(name, box, bool(crowd), mask, area))
+    source_id = b"".join(features["image/source_id"].bytes_list.value).decode()
+    file = Path(stored.file)
+    name = file / (source_id or f"byte {stored.offset}")
+    return Record(
+        plain_id(source_id or str(name)), name, height, width, tuple(objects), file, stored
+    )
+
+
+def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, Any]]:
+    objects, size = record.objects, (record.height, record.width)
+    boxes = record.boxes / np.tile(size, 2)
+    features = {
+        "image/encoded": ("bytes", [_encoded(record)]),
+        "image/source_id": ("bytes", [str(record.id).encode()]),
+        "image/filename": ("bytes", [record.path.name.encode()]),
+        "image/height": ("int64", [record.height]),
+        "image/width": ("int64", [record.width]),
+        **{key: ("float", boxes[:, axis].tolist()) for axis, key in enumerate(_CORNERS)},
+        "image/object/class/label": ("int64", [labels[each.name] for each in objects]),
+        "image/object/class/text": ("bytes", [each.name.encode() for each in objects]),
+        "image/object/is_crowd": ("int64", [int(each.crowd) for each in objects]),
+        "image/object/area": ("float", [each.size for each in objects]),
+    }
+    if any(each.mask for each in objects):
+        drawn = (
+            masks.decode(o.mask, *size) if o.mask else np.zeros(size, np.uint8) for o in objects
+        )
+        features["image/object/mask"] = (
+            "bytes",
+            [cv2.imencode(".png", m)[1].tobytes() for m in drawn],
+        )
+    return {key: value for key, value in features.items() if len(value[1])}
+
+
+def _encoded(record: Record) -> bytes:
+    """The file itself where TensorFlow would decode it as a viewer does, and otherwise a PNG."""
+    if record.stored is None:
+        content = record.path.read_bytes()
+        with Image.open(io.BytesIO(content)) as image:
+            upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            if upright and image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L"):
+                return content
+    return cv2.imencode(".png", images.pixels_of(record)[..., ::-1])[1].tobytes()

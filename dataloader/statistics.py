@@ -1,0 +1,41 @@
+"""The sizes of a split's images and objects, and the input size that suits them."""
+
+import math
+
+import numpy as np
+
+from dataloader.records import Split
+
+_USUAL_AREA, _LARGEST_AREA = 288 * 384, 640 * 640  # of the input, in pixels
+_SMALL_OBJECT = 8  # pixels across that all but a tenth of the objects are to have in the input
+
+
+def image_sizes(split: Split) -> np.ndarray:
+    """[images, 2], height and width."""
+    return np.array([(record.height, record.width) for record in split.records], float).reshape(
+        -1, 2
+    )
+
+
+def object_sides(split: Split, size: tuple[int, int] | np.ndarray | None = None) -> np.ndarray:
+    """The root of each box's area; with `size`, once its image is fitted into that."""
+    boxes = (each.box for record in split.records for each in record.objects)
+    sides = np.sqrt([(y1 - y0) * (x1 - x0) for y0, x0, y1, x1 in boxes])
+    if size is None:
+        return sides
+    scales = (size / image_sizes(split)).min(axis=1)
+    return sides * np.repeat(scales, [len(record.objects) for record in split.records])
+
+
+def input_size(split: Split) -> tuple[int, int]:
+    """The images' usual shape at a modest size, or larger where the objects would get too small."""
+    sizes = image_sizes(split)
+    longer = sizes.max(axis=1, keepdims=True)
+    shape = np.percentile(sizes / longer, 85, axis=0)  # holds most images without shrinking them
+    native = shape * np.percentile(longer, 85)
+    sides = object_sides(split, native)
+    enlargement = _SMALL_OBJECT / np.percentile(sides, 10) if len(sides) else 0
+    usual, largest = (math.sqrt(area / native.prod()) for area in (_USUAL_AREA, _LARGEST_AREA))
+    scale = min(max(min(usual, 1), enlargement), largest, 2)
+    height, width = np.maximum(np.round(native * scale / 32), 2) * 32
+    return int(height), int(width)

@@ -1,0 +1,142 @@
+"""The command line's flags. It imports little, so that `--help` is quick."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from configs import recipes
+from configs.errors import InputError
+from detection import __version__
+
+_SETTING_FLAGS = {
+    "strategy_type": "strategy_type",
+    **{
+        name: f"strategy_config.{name}"
+        for name in (
+            *("num_gpus", "cpu_replicas", "all_reduce_alg", "num_packs"),
+            *("worker_hosts", "task_index", "tpu"),
+        )
+    },
+    "enable_xla": "enable_xla",
+    "training_file_pattern": "data.path",
+    "eval_file_pattern": "data.val_path",
+    "save_checkpoint_freq": "train.checkpoint_every",
+    "log_steps": "train.log_every",
+}
+_RECIPE = "a YAML file, or a shipped recipe such as retinanet.yaml"
+_DATA = "a data set's folder or annotation file"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("detection", description="Trains and uses object detectors.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, meaning: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
+
+    train = command("train", "Train, evaluate and save a model.")
+    train.epilog = "`detection settings RECIPE` lists every setting with its value and meaning."
+    train.add_argument("--config", metavar="RECIPE", help=_RECIPE)
+    train.add_argument("--data", metavar="PATH", help=f"{_DATA}; without it, a demo set")
+    train.add_argument("--val_data", metavar="PATH", help="validation data that lies apart")
+    train.add_argument("--model_dir", metavar="RUN", help="the run's folder; one in use resumes")
+    train.add_argument("--minutes", type=float, metavar="M", help="train for about this long")
+    train.add_argument(
+        "--resume_from", metavar="CHECKPOINT", help="a name, step, pattern or `best`"
+    )
+
+    _add_device_and_legacy_flags(train)
+
+    inspect = command("inspect", "Say what a data set holds and what is wrong with it.")
+    inspect.add_argument("path", metavar="PATH", help=_DATA)
+    inspect.add_argument(
+        "--config", default="retinanet.yaml", metavar="RECIPE", help="whose input size to check"
+    )
+    inspect.add_argument("--show", metavar="FILE.png", help="draw a sheet of labelled samples")
+    inspect.add_argument("--to_coco", metavar="DIR", help="write each split as DIR/SPLIT.json")
+    inspect.add_argument("--to_tfrecord", metavar="DIR", help="or as DIR/SPLIT-*.tfrecord")
+
+    evaluate = command("eval", "Print a model's COCO metrics on labelled data.")
+    predict = command("predict", "Detect the objects in images.")
+    for each in (evaluate, predict):
+        each.add_argument("model", metavar="MODEL", help="a run's folder, or its model/ folder")
+        each.add_argument("--trust", action="store_true", help="run the model's own class's code")
+    evaluate.add_argument("--data", required=True, metavar="PATH", help=_DATA)
+    evaluate.add_argument("--split", metavar="NAME", help="train, val or test; by default val")
+    evaluate.add_argument("--out", metavar="RESULTS.json", help="also write the detections")
+    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+    predict.add_argument("--out", required=True, metavar="DIR", help="for the JSON and pictures")
+    predict.add_argument("--min_score", type=float, metavar="S", help="the lowest score to keep")
+
+    score = command("score", "Print the COCO metrics of any COCO result file.")
+    score.add_argument("truth", metavar="TRUTH.json")
+    score.add_argument("results", metavar="RESULTS.json")
+
+    settings = command("settings", "List a recipe's settings, with their values and meanings.")
+    settings.add_argument("config", metavar="RECIPE", help=_RECIPE)
+
+    for each in (train, settings, inspect):
+        each.add_argument(
+            "--set",
+            "--params_override",
+            action="append",
+            default=[],
+            dest="overrides",
+            metavar="KEY=VALUE",
+            help="override a setting, as in train.batch_size=8; repeats",
+        )
+    for each in (train, evaluate, inspect):
+        each.add_argument("--images", metavar="DIR", help="images that lie apart from their labels")
+        each.add_argument("--format", help="which labels to read, where a folder holds several")
+    for each in (evaluate, score, inspect):
+        each.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _add_device_and_legacy_flags(train: argparse.ArgumentParser) -> None:
+    group = train.add_argument_group("devices, and the flags of official.legacy.detection")
+    for flag, key in _SETTING_FLAGS.items():
+        optional: dict[str, Any] = {"nargs": "?", "const": "true"} if flag == "enable_xla" else {}
+        group.add_argument(f"--{flag}", metavar="VALUE", help=f"sets {key}", **optional)
+    group.add_argument("--noenable_xla", action="store_const", const="false", dest="enable_xla")
+    group.add_argument("--mode", choices=["train", "eval", "eval_once"], default="train")
+    group.add_argument("--model", help="retinanet or mask_rcnn: its legacy default is the recipe")
+    group.add_argument("--config_file", metavar="FILE", help="settings on top of the recipe")
+    group.add_argument("--checkpoint_path", metavar="PATH", help="what eval_once scores")
+
+
+def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
+    """What the flags of `train` come to, ours and the legacy ones."""
+    overrides, recipe = list(args.overrides), args.config
+    if args.config_file:
+        if not os.path.isfile(args.config_file):
+            raise InputError(f"--config_file {args.config_file}: no such file.")
+        overrides.insert(0, args.config_file)
+    if recipe and args.model:
+        raise InputError("--config and --model each name a recipe. Give one of them.")
+    if not recipe:
+        legacy_flags = (
+            args.model,
+            args.config_file,
+            args.training_file_pattern,
+            args.mode != "train",
+        )
+        if not any(legacy_flags) and (args.data or not overrides):
+            raise InputError(
+                f"Give --config: a YAML file, or one of {', '.join(recipes.shipped_recipes())}."
+            )
+        kind = args.model or (args.config_file and recipes.read(args.config_file).get("type"))
+        if (recipe := f"{kind or 'retinanet'}_r50_coco.yaml") not in recipes.shipped_recipes():
+            raise InputError(
+                f"The legacy model {kind} is not supported; retinanet and mask_rcnn are."
+            )
+    if args.checkpoint_path and args.mode != "eval_once":
+        raise InputError(
+            "--checkpoint_path is for --mode eval_once. Train from train.checkpoint.path."
+        )
+    for flag, key in (_SETTING_FLAGS | {"format": "data.format"}).items():
+        if (value := getattr(args, flag)) is not None:
+            overrides.append(json.dumps(recipes.nested(key, value)))
+    return recipe, overrides

@@ -1,0 +1,124 @@
+"""The legacy modes `eval_once` and `eval`: scores checkpoints in a process of its own."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from configs.errors import InputError, some_of
+from configs.schema import Params, is_url
+from detection import buckets, checkpoints, files, hardware, resolution, settings, splits
+from detection.predictor import Predictor, with_weights
+from detection.run_folder import RunFolder
+from modeling import model_folder
+from modeling.base_model import weights_of
+from modeling.metrics.evaluator import Metrics
+
+log = logging.getLogger("detection")
+
+
+def evaluate_once(params: Params, path: str | None) -> Metrics:
+    """`path` is a checkpoint of ours or of the legacy code, or a folder with some."""
+    path = path or params.model_dir
+    if not path:
+        raise InputError("--mode eval_once needs --checkpoint_path, or --model_dir.")
+    with tempfile.TemporaryDirectory() as scratch:
+        local = Path(path)
+        if is_url(path) and path.endswith(".safetensors"):
+            local = buckets.fetch(path, Path(scratch))
+        elif is_url(path):
+            buckets.Mirror(path, local := Path(scratch)).pull("checkpoints")
+        if local.suffix == ".safetensors":
+            return _score_state(params, checkpoints.load(local))
+        if state := RunFolder(local).checkpoints.newest():
+            return _score_state(params, state)
+    return _score_legacy(params, path)
+
+
+def follow(params: Params) -> Iterator[Metrics]:
+    """Scores the newest checkpoint of `model_dir` whenever there is one, until the run's last."""
+    if not params.model_dir:
+        raise InputError("--mode eval needs the --model_dir of a run.")
+    waiting_since, scored, timeout = time.monotonic(), None, params.eval.eval_timeout
+    with tempfile.TemporaryDirectory() as scratch:
+        mirror = (
+            buckets.Mirror(params.model_dir, Path(scratch)) if is_url(params.model_dir) else None
+        )
+        folder = RunFolder(Path(scratch if mirror else params.model_dir))
+        while timeout is None or time.monotonic() - waiting_since <= timeout:
+            if mirror:
+                mirror.pull("checkpoints")
+            steps = folder.checkpoints.steps()
+            if not steps or steps[-1] == scored or not (state := folder.checkpoints.newest()):
+                time.sleep(1)
+                continue
+            started, scored = time.monotonic(), steps[-1]
+            yield _score_state(params, state)
+            total_steps = state.values["params"]["train"]["total_steps"]
+            if state.step >= total_steps or state.values["progress"]["stop_reason"]:
+                return
+            time.sleep(max(0, started + params.eval.min_eval_interval - time.monotonic()))
+            waiting_since = time.monotonic()
+    log.info("No new checkpoint in %g seconds.", timeout)
+
+
+def _score_state(params: Params, state: checkpoints.State) -> Metrics:
+    """The model is the checkpoint's own; only what concerns evaluating comes from `params`."""
+    tree = state.values["params"]
+    if not settings.is_imported(tree["type"]):  # a checkpoint must not choose what code runs
+        tree = tree | {"type": params.type}
+    trained = settings.from_tree(tree, "the checkpoint")
+    asked = {
+        f"eval.{key}": getattr(params.eval, key)
+        for key in ("batch_size", "eval_samples", "val_json_file")
+    }
+    given = params.data.val_path or params.data.path
+    trained = trained.replace(asked | ({"data": params.data.as_dict()} if given else {}))
+    weights: dict[str, np.ndarray] = {}
+    for group in ("network/", "hooks/MovingAverage/"):
+        weights |= {
+            k.removeprefix(group): v for k, v in state.arrays.items() if k.startswith(group)
+        }
+    model = with_weights(trained, weights, "The checkpoint")
+    names: dict[str, int | str] = dict.fromkeys(trained.input.class_names, 0)
+    if not (trained.data.val_path or trained.data.path):
+        raise InputError("Give the data to evaluate on: --eval_file_pattern, or --val_data.")
+    split = splits.validation(trained)
+    return _recorded(params, {"step": state.step} | Predictor(model, names).evaluate(split).metrics)
+
+
+def _score_legacy(params: Params, path: str) -> Metrics:
+    """Also writes the detector as a MODEL, which is how its users keep it."""
+    data = params.data.val_path or params.data.path
+    if not data:
+        raise InputError("Give the data to evaluate on: --eval_file_pattern, or --val_data.")
+    whole = {"path": path, "prefix": "", "skip_checkpoint_variables": ""}
+    params = params.replace(
+        {"data.val_path": data, "train.checkpoint": whole, "strategy_type": "off"}
+    )
+    found, params = splits.read(params, data)
+    params = hardware.resolve(resolution.from_data(params, found.train))
+    model = settings.model_class(params.type)(params)
+    if missing := model.make_restore_checkpoint_fn()(model.network).missing:
+        raise InputError(
+            f"{path} has no usable weights for {some_of(missing, 3)}. To train them, give it to "
+            "--mode train as train.checkpoint.path."
+        )
+    ids = found.train.category_ids
+    if params.model_dir and not is_url(params.model_dir):
+        for name, content in model_folder.files(weights_of(model.network), params, ids).items():
+            files.write(Path(params.model_dir, "converted", name), content)
+        log.info("%s is this detector as a MODEL.", Path(params.model_dir, "converted"))
+    return _recorded(params, Predictor(model, ids).evaluate(found.evaluated["val"]).metrics)
+
+
+def _recorded(params: Params, metrics: Metrics) -> Metrics:
+    if params.model_dir and not is_url(params.model_dir):
+        with files.writing(path := Path(params.model_dir, "eval.jsonl")):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.write(files.to_json(metrics) + "\n")
+    return metrics

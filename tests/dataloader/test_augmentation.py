@@ -1,0 +1,99 @@
+"""Whatever is done to an image, its labels still lie on their objects."""
+
+import numpy as np
+import pytest
+
+from dataloader import datasets, resize
+from dataloader.augmentation import Scene, augment, jitter_colour
+from dataloader.labelled_images import LabelledImages
+from dataloader.pipeline import Pipeline
+from tests.builders import resolved, write_coco
+
+CHANGES = {
+    "flips and turns": "aug_rand_vflip: true, aug_rand_quarter_turns: true",
+    "large-scale jitter": "aug_scale_min: 0.3, aug_scale_max: 2",
+    "affine": "aug_rotate_degrees: 30, aug_shear_degrees: 10",
+    "mosaic": "aug_mosaic: 1",
+}
+CHANGES["all"] = ", ".join(CHANGES.values())
+
+
+def one_object(rng, number):
+    """An L, which no flip or turn maps onto itself, in a colour that tells its class."""
+    image = np.zeros((*rng.integers(90, 160, 2), 3), np.uint8)
+    y, x = rng.integers(0, 40, 2)
+    mask = np.zeros((48, 48), np.uint8)
+    mask[:, :20] = mask[:14] = 255
+    image[y : y + 48, x : x + 48][mask > 0] = COLOURS[number]
+    return Scene(
+        image,
+        np.float32([[y, x, y + 48, x + 48]]),
+        np.int32([number]),
+        np.array([False]),
+        mask[None],
+    )
+
+
+COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)])
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_labels_lie_on_their_objects(change):
+    settings = resolved(
+        "mask_rcnn.yaml", f"input={{{CHANGES[change]}, output_size: [240, 280]}}"
+    ).input
+    overlaps = []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        scenes = [one_object(rng, number) for number in range(4)]
+        scene = augment(scenes.pop(), settings, rng, scenes.pop)
+        fitted = {
+            k: v.numpy() for k, v in resize.fit(scene.image, settings.size, scene.zoom).items()
+        }
+        for number, colour in enumerate(COLOURS):
+            painted = np.abs(fitted["images"] - colour).max(axis=-1) < 100
+            rows = np.flatnonzero(scene.classes == number)
+            if painted.sum() < 200:
+                continue
+            box, mask = scene.boxes[rows[0]] * np.tile(fitted["scale"], 2), scene.masks[rows[0]]
+            pixels = np.argwhere(painted) + 0.5
+            assert ((pixels > box[:2] - 1.5) & (pixels < box[2:] + 1.5)).all(), seed
+            if (
+                change in ("flips and turns", "affine")
+                and (box > 0).all()
+                and (box[2:] < fitted["image_size"] - 1).all()
+            ):
+                np.testing.assert_allclose(box, [*pixels.min(0), *pixels.max(0)], atol=4)
+            centres = box[:2, None] + (box[2:] - box[:2])[:, None] * (np.arange(48) + 0.5) / 48
+            seen = painted[np.ix_(*np.minimum(centres.astype(int), [[239], [279]]))]
+            overlaps.append((seen & (mask > 127)).sum() / (seen | (mask > 127)).sum())
+    assert len(overlaps) > 25
+    assert min(overlaps) > 0.75
+    assert np.median(overlaps) > 0.93
+
+
+def test_colour_jitter_does_what_each_number_says():
+    image = np.array([[[150, 90, 60], [100, 100, 100]]], np.uint8)
+    scene = Scene(image, np.zeros((0, 4)), np.zeros(0), np.zeros(0), np.zeros((0, 0, 0)))
+    for numbers, expected in (
+        ((0, 0, 0, 0), [150, 90, 60]),
+        ((0.2, 0, 0, 0), [180, 108, 72]),
+        ((0, 0.5, 0, 0), [175, 85, 40]),
+        ((0, 0, -1, 0), [100, 100, 100]),
+        ((0, 0, 0, 8 / 3), [60, 150, 90]),  # a third of a turn
+    ):
+        assert jitter_colour(scene, *numbers).image[0, 0].tolist() == expected
+
+
+def test_images_of_rare_classes_come_more_often(tmp_path):
+    categories = [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}]
+    annotations = [
+        {"image_id": n, "category_id": 1 + (n == 1), "bbox": [1, 1, 9, 9]} for n in range(1, 21)
+    ]
+    path = write_coco(
+        tmp_path / "a.json", [[]] * 20, categories=categories, annotations=annotations
+    )
+    params = resolved("retinanet.yaml", "input.repeat_factor_threshold=0.45")
+    pipeline = Pipeline(LabelledImages(datasets.read(path).splits["train"], params))
+    # One image in twenty is nine times too rare, so it comes three times.
+    assert np.bincount([pipeline.row_at(each) for each in range(44)]).tolist() == [6] + [2] * 19
