@@ -11,3 +11,8 @@ YAML_VALUES = 1_000_000  # with every alias written out
 
 class LimitError(InputError):
     pass
+
+
+def check_pixels(height: float, width: float, name: object) -> None:
+    if height * width > IMAGE_PIXELS:
+        raise LimitError(f"{name} is past the limit of {IMAGE_PIXELS:,} pixels. Cut it into tiles.")

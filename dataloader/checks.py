@@ -1,5 +1,6 @@
 """Holds labels against their images, and keeps what training can use."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -42,7 +43,11 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
             f"{limits.OBJECTS_PER_IMAGE:,}. Cut it into tiles."
         )
     height, width, sideways = record.height, record.width, False
-    if not record.stored:  # an image within another file is checked as it is met
+    if record.stored:  # an image within another file is decoded only when it is met
+        limits.check_pixels(height, width, record.path)
+        if min(height, width) < 1:
+            return None, [problem("unreadable_image", f"its size is given as {width} x {height}")]
+    else:
         if not os.path.isfile(record.path):
             return None, [problem("missing_image", f"not found, but named by {record.label_file}")]
         try:
@@ -81,6 +86,8 @@ def _sound(each: Object, height: int, width: int) -> tuple[Object | None, str | 
     y0, x0, y1, x1 = each.box
     if 0 <= y0 < y1 <= height and 0 <= x0 < x1 <= width:
         return each, None
+    if not all(map(math.isfinite, each.box)):
+        return None, "degenerate_box"
     ordered = min(y0, y1), min(x0, x1), max(y0, y1), max(x0, x1)
     box = max(ordered[0], 0), max(ordered[1], 0), min(ordered[2], height), min(ordered[3], width)
     if box[2] <= box[0] or box[3] <= box[1]:

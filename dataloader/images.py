@@ -51,13 +51,9 @@ def _opened(source: Path | io.BytesIO, name: object) -> Image.Image:
     """Reads no more than the header, so an image past the limit costs no memory."""
     try:
         image = Image.open(source)
-        if image.width * image.height <= limits.IMAGE_PIXELS:
-            return image
-        image.close()
-    except Image.DecompressionBombError:
-        pass
+    except Image.DecompressionBombError as error:  # at a limit of its own, which is above ours
+        raise limits.LimitError(f"{name}: {error} Cut it into tiles.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{name}: not an image, or cut short. {_ADVICE}") from error
-    raise limits.LimitError(
-        f"{name} is past the limit of {limits.IMAGE_PIXELS:,} pixels. Cut it into tiles."
-    )
+    limits.check_pixels(image.height, image.width, name)
+    return image

@@ -1,5 +1,7 @@
 """The command line's entry, and its exit statuses."""
 
+import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,14 +17,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     from detection import commands, terminal
 
     terminal.show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         getattr(commands, f"run_{args.command}")(args)
     except (InputError, TrainingError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {terminal.printable(error)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0

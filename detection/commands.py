@@ -1,5 +1,6 @@
 """What each command does. Each checks its input before it imports what is slow to load."""
 
+import json
 import logging
 import os
 import shlex
@@ -43,10 +44,12 @@ def run_train(args: Namespace) -> None:
     why = f"the best by {criteria[0].metric}" if judged else "the last"
     images = "IMAGE_OR_FOLDER" if run.params.data.path else f"{folder}/demo_data/val"
     trust = [] if run.params.type in settings.BUILT_IN else ["--trust"]
-    print(f"\n{terminal.metrics_table(run.metrics)}\n")
-    print(f"Stopped at step {run.last_step}: {run.stop_reason}.")
-    print(f"{folder}/model is that of step {run.metrics['step']}, {why}. Next:")
-    print("  " + shlex.join(["detection", "predict", folder, images, "--out", "detected", *trust]))
+    terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n")
+    terminal.say(f"Stopped at step {run.last_step}: {run.stop_reason}.")
+    terminal.say(f"{folder}/model is that of step {run.metrics['step']}, {why}. Next:")
+    terminal.say(
+        "  " + shlex.join(["detection", "predict", folder, images, "--out", "detected", *trust])
+    )
 
 
 def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
@@ -57,7 +60,7 @@ def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
         results = iter([following.evaluate_once(params, args.checkpoint_path)])
     for metrics in results:
         heading = f"Step {metrics['step']}\n" if "step" in metrics else ""
-        print(f"{heading}{terminal.metrics_table(metrics)}\n", flush=True)
+        terminal.say(f"{heading}{terminal.metrics_table(metrics)}\n")
 
 
 def run_inspect(args: Namespace) -> None:
@@ -67,13 +70,13 @@ def run_inspect(args: Namespace) -> None:
     data = inspection.open_data(
         args.path, params.replace({"data.images": args.images, "data.format": args.format})
     )
-    print(files.to_json(inspection.summary(data)) if args.json else inspection.text(data))
     if args.show:
         inspection.show(data, Path(args.show))
     if args.to_coco:
         inspection.to_coco(data, Path(args.to_coco))
     if args.to_tfrecord:
         inspection.to_tfrecord(data, args.to_tfrecord)
+    terminal.say(json.dumps(inspection.summary(data)) if args.json else inspection.text(data))
 
 
 def run_eval(args: Namespace) -> None:
@@ -155,7 +158,7 @@ def run_settings(args: Namespace) -> None:
     for key, field in validation.declared(type(params)):
         if field.description:
             shown = f" = {to_json(values[key]).decode()}" if key in values else ""
-            print(f"{key}{shown}\n    {field.description}")
+            terminal.say(f"{key}{shown}\n    {field.description}")
 
 
 def _images_by_name(given: list[Path], out: Path) -> dict[str, Path]:
@@ -197,4 +200,6 @@ def _write(path: Path, content: Any) -> None:
 
 
 def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
-    print(files.to_json(metrics) if as_json else terminal.metrics_table(metrics))
+    terminal.say(
+        files.to_json(metrics, ascii_only=True) if as_json else terminal.metrics_table(metrics)
+    )

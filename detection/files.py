@@ -38,9 +38,9 @@ def write(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:
     """Strict JSON: what is not finite becomes null."""
-    return json.dumps(_plain(value), indent=indent, ensure_ascii=False)
+    return json.dumps(_plain(value), indent=indent, ensure_ascii=ascii_only)
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from configs.errors import InputError, blaming, some_of
 from dataloader import masks
@@ -42,20 +43,20 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
         log.warning("%s has no masks, so masks are not scored.", truth)
         with_masks = False
     for index, each in enumerate(found):
-        with blaming(f"{results}, result {index}", "Correct it.", ValueError):
-            mask = masks.usable(each.pop("segmentation", None))
-        if not mask and not each.get("bbox"):
-            raise InputError(f"{results}: result {index} has no bbox and no segmentation. Add one.")
-        if mask and with_masks:
-            size = sizes[each["image_id"]]
-            if not all(size) or (isinstance(mask, dict) and mask["size"] != size):
-                raise InputError(
-                    f"{results}: the mask of result {index} does not have the size that {truth} "
-                    f"gives its image, {size}. Encode masks at the size of the original image."
-                )
-            each["segmentation"] = mask
-        elif mask and not each.get("bbox"):
-            each["bbox"] = masks.bounding_box(mask)
-    keys = ("image_id", "category_id", "score", "bbox", "segmentation")
-    tidy = [{key: each[key] for key in keys if each.get(key) not in (None, ())} for each in found]
-    return coco_metrics.score(true, tidy, with_masks)
+        if outlined[index] or not each.get("bbox"):
+            with blaming(f"{results}, result {index}", "Correct it.", ValueError):
+                _complete(each, sizes[each["image_id"]] if with_masks else None)
+    return coco_metrics.score(true, found, with_masks)
+
+
+def _complete(result: dict[str, Any], mask_size: list[int | None] | None) -> None:
+    """Leaves the result with a mask if `mask_size` is given, and otherwise with a box."""
+    mask, box = masks.usable(result.pop("segmentation", None)), result.pop("bbox", None)
+    if not mask and (mask_size or not box):
+        raise ValueError("it has no bbox and no segmentation, or a polygon with no area")
+    if box or (mask and not mask_size):
+        result["bbox"] = box or masks.bounding_box(mask or [])
+    if mask_size:
+        if not all(mask_size) or (isinstance(mask, dict) and mask["size"] != mask_size):
+            raise ValueError(f"its mask must have the size of its image in the truth, {mask_size}")
+        result["segmentation"] = mask

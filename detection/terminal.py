@@ -1,6 +1,7 @@
 """What the user reads: messages on standard error, and tables of metrics."""
 
 import logging
+import re
 from typing import Any
 
 import rich.console
@@ -11,12 +12,22 @@ console = rich.console.Console(
 )
 
 
+def printable(text: object) -> str:
+    """With control characters spelt out, so that a name in the data cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+
+
+def say(text: object) -> None:
+    """Prints a result."""
+    print(printable(text), flush=True)
+
+
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            console.print(f"Warning: {record.getMessage()}", style="yellow")
+            console.print(f"Warning: {printable(record.getMessage())}", style="yellow")
         else:
-            console.print(record.getMessage())
+            console.print(printable(record.getMessage()))
 
 
 def show_messages() -> None:

@@ -61,7 +61,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         (index for index, line in enumerate(lines) if "xmin" in line.lower()), 0
     )  # past any title
     reader = csv.reader(
-        lines[start:], delimiter=max(",;\t|", key=lines[start].count), skipinitialspace=True
+        (line + "\n" for line in lines[start:]),
+        delimiter=max(",;\t|", key=lines[start].count),
+        skipinitialspace=True,
     )
     with blaming(path, "Correct the table.", csv.Error):
         header = [name.strip().lower() for name in next(reader)]

@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from configs import limits
 from configs.errors import blaming
 from dataloader import images, masks
 from dataloader.folder import Folder, read_json
@@ -24,7 +25,14 @@ def read(folder: Folder) -> DataSet | None:
     ):
         content = read_json(path)
         if isinstance(content, dict) and "shapes" in content:
-            with blaming(path, "It is not as LabelMe writes it.", KeyError, TypeError, ValueError):
+            with blaming(
+                path,
+                "It is not as LabelMe writes it.",
+                LookupError,
+                TypeError,
+                ValueError,
+                AttributeError,
+            ):
                 records.append(_record(content, path, folder, problems))
     return DataSet.of("labelme", folder.by_split(records), problems) if records else None
 
@@ -34,6 +42,7 @@ def _record(content: dict[str, Any], path: Path, folder: Folder, problems: list[
     image = folder.image(path.stem, path, any_suffix=True) or folder.image(
         content["imagePath"], path
     )
+    limits.check_pixels(height, width, path)
     stored = None
     if image is None and content.get("imageData"):
         stored = functools.partial(_embedded_image, path)
@@ -65,6 +74,8 @@ def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -
     corners, polygons, painted = [], [], None
     for shape in shapes:
         points, kind = np.array(shape["points"], float).reshape(-1, 2), shape.get("shape_type")
+        if not np.isfinite(points).all():
+            raise ValueError(f"a point of {shape['label']} is not a finite number")
         if kind == "circle":  # its centre, and a point on it
             angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
             radius = np.linalg.norm(points[1] - points[0])

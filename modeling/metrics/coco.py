@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import hotcoco
@@ -56,29 +57,39 @@ def score(truth: Coco, results: list[dict[str, Any]], with_masks: bool) -> Metri
         for each in truth["images"]
     }
 
-    def renumbered(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        known = [e for e in entries if e["image_id"] in images and e["category_id"] in categories]
+    def known(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        return (e for e in entries if e["image_id"] in images and e["category_id"] in categories)
+
+    def renumbered(entries: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
         renamed = []
-        for number, entry in enumerate(known, start=1):
-            ids = {
-                "image_id": images[entry["image_id"]],
-                "category_id": categories[entry["category_id"]],
-            }
-            renamed.append(entry | ids | {"id": number})
-            if not with_masks:
-                renamed[-1].pop("segmentation", None)
-            elif "segmentation" not in entry:  # an object that nobody outlined cannot be judged
+        for number, entry in enumerate(known(entries), start=1):
+            new = {key: entry[key] for key in ("bbox", *keys) if key in entry}
+            new["image_id"], new["category_id"] = (
+                images[entry["image_id"]],
+                categories[entry["category_id"]],
+            )
+            if with_masks and "segmentation" in entry:
+                new["segmentation"] = entry["segmentation"]
+            elif with_masks:  # an object that nobody outlined cannot be judged
                 x, y, width, height = entry["bbox"]
                 outline = [[x, y, x + width, y, x + width, y + height, x, y + height]]
-                renamed[-1] |= {"segmentation": outline, "iscrowd": 1}
+                new |= {"segmentation": outline, "iscrowd": 1}
+            renamed.append(new | {"id": number})
         return renamed
 
     true = hotcoco.COCO({
         "images": [{"id": number} | sizes[id_] for id_, number in images.items()],
         "categories": [{"id": number, "name": str(number)} for number in categories.values()],
-        "annotations": renumbered(truth["annotations"]),
+        "annotations": renumbered(truth["annotations"], "area", "iscrowd"),
     })  # fmt: skip
-    found = true.load_res(renumbered(results))
+    if with_masks:
+        found = true.load_res(renumbered(results, "score"))
+    else:  # as one table, boxes load several times as fast
+        rows = [
+            (images[e["image_id"]], *e["bbox"], e["score"], categories[e["category_id"]])
+            for e in known(results)
+        ]
+        found = true.load_res(np.array(rows, float).reshape(-1, 7))
 
     busiest = max(Counter(each["image_id"] for each in truth["annotations"]).values(), default=0)
     limits = _STANDARD_LIMITS + ([fitting_limit(busiest)] if busiest > 100 else [])

@@ -177,6 +177,7 @@ YOLO = {"classes.txt": "z\nb", "a.png": None}
         ({"a.csv": f"{HEADER}a.jpg,60,40,é,6,10,18,30".encode("cp1252")}, "Save it as UTF-8"),
         ({"a.csv": "filename,label,xmin,ymin,xmax,ymax"}, "one column named class"),
         ({"a.json": '{"imagePath": "a.jpg", "shapes": [{}]}'}, "not as LabelMe writes it"),
+        ({"a.json": labelme({"points": [[None, 1], [2, 2], [1, 3]]})}, "not a finite number"),
         ({"train.tfrecord": b"\x1f\x8b" + bytes(40)}, "whole, uncompressed TFRecord"),
     ],
 )

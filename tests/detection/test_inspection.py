@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 import detection
 from dataloader import datasets
 from detection import cli
-from tests.builders import ROOT, command, toy, write_image, write_voc
+from tests.builders import ROOT, command, toy, write_coco, write_image, write_voc
 
 
 @pytest.fixture
@@ -72,3 +72,9 @@ def test_training_runs_the_same_checks_and_leaves_the_folder_alone(
     with pytest.raises(detection.InputError, match="Give --model_dir"):
         detection.train(toy(), ".")
     assert sorted(folder.rglob("*")) == before
+
+
+def test_any_class_name_prints_as_text_in_any_locale(tmp_path):
+    write_coco(tmp_path / "a.json", [[[1, 1, 9, 9]]], categories=[{"id": 1, "name": "é\x1b[2J"}])
+    result = command("inspect", tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert r"\xe9\x1b[2J" in result.stdout
