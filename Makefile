@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python train.py --config retinanet.yaml
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadscope
 
 lint: install
 	$(BIN)/ruff check .

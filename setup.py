@@ -36,5 +36,7 @@ setup(
         "setuptools<82",  # TensorBoard 2.20 starts with `pkg_resources`, which 82 dropped
         "typing_extensions>=4.8",
     ],
-    extras_require={"dev": ["import-linter>=2.18", "mypy", "pytest", "ruff", "types-PyYAML"]},
+    extras_require={
+        "dev": ["import-linter>=2.18", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"]
+    },
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,12 @@ _TOO_SMALL = 3  # pixels across, in the model's input
 
 
 def across_splits(data: DataSet) -> list[Problem]:
-    return [*_duplicate_boxes(data), *_absent_classes(data), *_shared_images(data)]
+    return [
+        *_duplicate_boxes(data),
+        *_absent_classes(data),
+        *_similar_classes(data),
+        *_shared_images(data),
+    ]
 
 
 def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
@@ -47,6 +53,17 @@ def _absent_classes(data: DataSet) -> Iterator[Problem]:
             file = split.records[0].label_file
             absent = (each for each in anywhere if each not in present[name])
             yield from (Problem("absent_class", file, f"no {each} in {name}") for each in absent)
+
+
+def _similar_classes(data: DataSet) -> Iterator[Problem]:
+    first: dict[str, str] = {}
+    splits = [split for split in data.splits.values() if split.records]
+    for name in dict.fromkeys(name for split in splits for name in split.category_ids):
+        other = first.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(), name)
+        if other != name:
+            yield Problem(
+                "similar_classes", splits[0].records[0].label_file, f"{other!r} and {name!r}"
+            )
 
 
 def _shared_images(data: DataSet) -> Iterator[Problem]:

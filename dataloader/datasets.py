@@ -49,7 +49,8 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
         holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
         raise InputError(
             f"{folder.path} holds {holds} in a known format: {format_ or ', '.join(names)}. "
-            "YOLO's text files need a data.yaml, obj.names or classes.txt."
+            "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
+            "beside them, in a folder `images` beside `labels`, or named with --images."
         )
     if len(found) > 1:
         formats_found = ", ".join(each.format for each in found)

@@ -1,12 +1,12 @@
 """A data folder, walked once: its files by kind, its images by name, and its split names."""
 
+import functools
 import json
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -30,6 +30,16 @@ def split_named(*names: str) -> str | None:
     """The last split that these names speak of: `instances_val2017` is `val`."""
     words = re.findall(r"[a-z]+", " ".join(names).lower())
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
+
+
+def split_of_folder(path: Path) -> str | None:
+    """By the two folders that a file is in, as in `train/images` and `images/train`."""
+    return _split_of_names(path.parts[-3:-1])
+
+
+@functools.lru_cache(maxsize=256)
+def _split_of_names(names: tuple[str, ...]) -> str | None:
+    return split_named(*names)
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -119,16 +129,17 @@ class Folder:
         if not self.images_dir and not any_suffix and os.path.isfile(label_file.parent / name):
             return label_file.parent / name
         stem = _key(written[-1] if any_suffix else os.path.splitext(written[-1])[0])
+        split = split_named(*label_file.parts[-3:])
         candidates = self._images_by_stem.get(stem, [])
+        if split and split in self._image_splits:  # then a namesake in another split is no match
+            candidates = [path for path in candidates if split_of_folder(path) in (split, None)]
         if len(candidates) < 2:
             return candidates[0] if candidates else None
-
-        split = split_named(*label_file.parts[-3:])
 
         def fit(path: Path) -> tuple[int, ...]:
             shared_tail = _alike(path.parts[::-1], written[::-1])
             shared_head = _alike(path.parts, label_file.parts)
-            same_split = split is not None and split_named(*path.parts[-3:-1]) == split
+            same_split = split is not None and split_of_folder(path) == split
             # VOC keeps a PNG of class colours under each photograph's name.
             is_photograph = not path.parent.name.startswith("Segmentation")
             return shared_tail, same_split, shared_head, is_photograph
@@ -141,7 +152,11 @@ class Folder:
             )
         return best
 
-    @cached_property
+    @functools.cached_property
+    def _image_splits(self) -> set[str | None]:
+        return {split_of_folder(path) for path in self.images()}
+
+    @functools.cached_property
     def _images_by_stem(self) -> dict[str, list[Path]]:
         if self.images_dir:
             found = _images(files_under(self.images_dir))

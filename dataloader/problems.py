@@ -56,6 +56,11 @@ KINDS = {
     "image_in_two_splits": Kind(
         "Images that are in two splits", "Keep each in one, or the metrics will flatter the model."
     ),
+    "similar_classes": Kind(
+        "Classes whose names differ only in case or spacing",
+        "If they are one, merge them with input.classes.",
+        is_fault=False,
+    ),
     "absent_class": Kind(
         "Classes absent from a split", "Label more of them, or split anew.", is_fault=False
     ),

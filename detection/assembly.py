@@ -17,7 +17,7 @@ from detection.hooks.evaluate import Evaluate
 from detection.hooks.faults import NonFiniteGuard, SaveOnSignal
 from detection.hooks.journal import Journal, LogLosses
 from detection.hooks.pictures import Pictures
-from detection.hooks.progress import ProgressBar
+from detection.hooks.progress_bar import ProgressBar
 from detection.hooks.save import Save
 from detection.hooks.tensorboard import Histograms, Profile, TensorBoard
 from detection.hooks.unfreeze import Unfreeze

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dataloader.pipeline import Pipeline
+from detection.errors import TrainingError
 from modeling.base_model import EVAL, PREDICT, Model, Tensors
 from modeling.metrics.evaluator import Arrays, Evaluator, Metrics
 
@@ -67,8 +68,13 @@ class EvalStep:
             self._datasets[pipeline] = self._strategy.distribute_datasets_from_function(dataset)
         batches = iter(self._datasets[pipeline])
         for remaining in range(len(pipeline.examples), 0, -size):
-            with pipeline.reporting_faults():
-                results = self.function(batches)
+            try:
+                with pipeline.reporting_faults():
+                    results = self.function(batches)
+            except tf.errors.ResourceExhaustedError as error:
+                raise TrainingError(
+                    "Out of memory in evaluation. Lower eval.batch_size."
+                ) from error
             yield tf.nest.map_structure(lambda each, n=remaining: each.numpy()[:n], results)
 
     def _next_outputs(self, batches: Iterator[Tensors]) -> tuple[Tensors, Tensors, Tensors]:

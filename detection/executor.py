@@ -6,7 +6,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -18,25 +18,12 @@ from dataloader.pipeline import Pipeline
 from detection.checkpoints import State
 from detection.errors import Interrupted, TrainingError
 from detection.hooks.base import Hook
+from detection.progress import Progress
 from detection.run_folder import RunFolder
 from detection.team import Team
 from detection.train_step import Outcome, TrainStep
 from modeling.base_model import Model, local, variables_by_name
 from modeling.metrics.evaluator import Metrics
-
-
-@dataclass
-class Progress:
-    """Where a run stands. Every checkpoint holds it."""
-
-    step: int = 0  # updates made
-    position: int = 0  # examples drawn, those of skipped steps too
-    seconds: float = 0.0  # from the first step to the latest, with all that lay between
-    step_seconds: float = 0.0  # the part of it spent in steps
-    values: dict[str, float] = field(default_factory=dict)  # the latest step's losses
-    metrics: dict[str, Metrics] = field(default_factory=dict)  # by set, if evaluated at this step
-    stop_reason: str | None = None
-    waiting_hooks: list[str] = field(default_factory=list)  # yet to have their turn at this step
 
 
 class Executor:
@@ -143,7 +130,7 @@ class Executor:
         try:
             with self.pipeline.reporting_faults():
                 outcome = self.outcome = self.train_step(self._next_batches(), steps)
-        except tf.errors.ResourceExhaustedError as error:
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise TrainingError(
                 "Out of memory. Lower train.batch_size, and raise train.accumulate_steps to "
                 "match; or lower input.output_size."

@@ -3,14 +3,15 @@
 import hashlib
 import logging
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from configs.errors import InputError, some_of
 from configs.schema import Data, Params, is_url
 from dataloader import datasets, problems
 from dataloader.formats import coco
-from dataloader.records import DataSet, Id, Split
+from dataloader.records import DataSet, Split
+from detection import classes
 
 log = logging.getLogger("detection")
 
@@ -68,38 +69,20 @@ def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
         log.info("No validation data: %d of the training images are held out.", len(val.records))
     if params.eval.val_json_file:
         val = _relabelled(val, params.eval.val_json_file)
-        train = _named_after(train, val.category_ids)
+        train = classes.named_after(train, val.category_ids)
     if taken := where.more_val.keys() & {"train", "val", "train_sample"}:
         raise InputError(f"data.more_val: the name '{taken.pop()}' is taken. Choose another.")
     evaluated = {"val": val} | {name: apart(other) for name, other in where.more_val.items()}
     if params.eval.train_samples:
         evaluated["train_sample"] = train.sample(params.eval.train_samples)
 
-    names = list(train.category_ids | val.category_ids)
-    unused: dict[str, Id] = {}
-    if params.input.classes == "auto" and names:
-        if numbered := _numbered(
-            val.category_ids | train.category_ids, params.architecture.num_classes
-        ):
-            unused = {name: id_ for name, id_ in numbered.items() if name not in names}
-            names, train = list(numbered), replace(train, category_ids=numbered)
-        params = params.replace({"input.classes": names})
-    renames = params.input.renames if names else {}
-    splits = Splits(
-        datasets.with_classes(train, renames),
-        {
-            name: datasets.with_classes(split.sample(params.eval.eval_samples), renames)
-            for name, split in evaluated.items()
-        },
-    )
-    _check_classes(splits, [name for name in names if name not in unused], renames, path, unused)
-    for name, split in (("training", splits.train), ("validation", splits.evaluated["val"])):
-        objects = [each for record in split.records for each in record.objects]
-        if params.mask_crop_size and objects and not any(each.mask for each in objects):
-            raise InputError(
-                f"The {name} data of {path} has no masks. To train on its boxes, set "
-                "architecture.include_mask=false, or use faster_rcnn.yaml."
-            )
+    params, train = classes.choose(params, train, val, path)
+    for name, split in evaluated.items():
+        sample = split.sample(params.eval.eval_samples)
+        evaluated[name] = datasets.with_classes(sample, params.input.renames)
+    splits = Splits(train, evaluated)
+    if params.mask_crop_size:
+        _require_masks(splits, path)
     sizes = [f"{len(split.records)} {name}" for name, split in splits.evaluated.items()]
     log.info(
         "Data: %s (%s), %d train and %s images; classes: %s",
@@ -146,36 +129,11 @@ def _relabelled(split: Split, json_file: str) -> Split:
         return coco.relabelled(split, buckets.fetch(json_file, Path(scratch)))
 
 
-def _named_after(split: Split, category_ids: dict[str, Id]) -> Split:
-    """TFRecords may only number their classes. Then they take the names of those numbers."""
-    if any(name != str(id_) for name, id_ in split.category_ids.items()):
-        return split
-    names = {str(id_): name for name, id_ in category_ids.items()}
-    return datasets.with_classes(
-        split, {each: names.get(each, each) for each in split.category_ids}
-    )
-
-
-def _numbered(category_ids: dict[str, Id], num_classes: int | str) -> dict[str, Id] | None:
-    """Given a number of classes, class k is the category of id k, as the legacy code has it."""
-    names = {id_: name for name, id_ in category_ids.items()}
-    if isinstance(num_classes, str) or len(names) < len(category_ids):
-        return None
-    if not names.keys() <= set(range(1, num_classes)):
-        return None
-    return {names.get(id_, f"unused {id_}"): id_ for id_ in range(1, num_classes)}
-
-
-def _check_classes(
-    splits: Splits, names: list[str], renames: dict[str, str], path: object, unused: dict[str, Id]
-) -> None:
-    trained = splits.train.class_counts()
-    if not trained:
-        hint = f"Its classes are {some_of(names, 10)}: check input.classes." if names else ""
-        raise InputError(f"{path} has no objects to train on. {hint or 'Label some first.'}")
-    if left_out := [name for name in names if name not in renames]:
-        log.info("input.classes leaves out: %s", some_of(left_out, 10))
-    if absent := [
-        name for name in splits.train.category_ids if name not in trained and name not in unused
-    ]:
-        log.warning("No training objects, so nothing to learn from, for: %s", some_of(absent, 10))
+def _require_masks(splits: Splits, path: object) -> None:
+    for name, split in (("training", splits.train), ("validation", splits.evaluated["val"])):
+        objects = [each for record in split.records for each in record.objects]
+        if objects and not any(each.mask for each in objects):
+            raise InputError(
+                f"The {name} data of {path} has no masks. To train on its boxes, set "
+                "architecture.include_mask=false, or use faster_rcnn.yaml."
+            )

@@ -1,9 +1,11 @@
 """The abstract `Model`: what every architecture has in common."""
 
 import abc
+import contextlib
 import functools
+import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -175,22 +177,35 @@ def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.
             return self.network
         if type(self).build_model is not build:  # a subclass extends it, and has set the scene
             return build_model(self, params, mode)
-        outer_policy = tf_keras.mixed_precision.global_policy()
-        policy = "float32" if self.precision == "float32" else f"mixed_{self.precision}"
-        tf_keras.mixed_precision.set_global_policy(policy)
-        tf_keras.backend.reset_uids()  # unnamed layers are numbered alike in every model
-        tf_keras.utils.set_random_seed(self.params.seed)
-        try:
-            with tf.init_scope():
-                self.network = _keras_2(build_model(self, params, mode), self)
-                if not self.network.built:
-                    self.model_outputs(self.blank_inputs(), PREDICT)
-                    self.network.built = True
-        finally:
-            tf_keras.mixed_precision.set_global_policy(outer_policy)
+        with _building(self.precision, self.params.seed), tf.init_scope():
+            self.network = _keras_2(build_model(self, params, mode), self)
+            if not self.network.built:
+                self.model_outputs(self.blank_inputs(), PREDICT)
+                self.network.built = True
         return self.network
 
     return build
+
+
+@contextlib.contextmanager
+def _building(precision: str, seed: int) -> Iterator[None]:
+    """Keras takes both from globals, which the program around us gets back as they were."""
+    policy, python, numpy = (
+        tf_keras.mixed_precision.global_policy(),
+        random.getstate(),
+        np.random.get_state(),
+    )
+    tf_keras.mixed_precision.set_global_policy(
+        "float32" if precision == "float32" else f"mixed_{precision}"
+    )
+    tf_keras.utils.set_random_seed(seed)
+    tf_keras.backend.reset_uids()  # unnamed layers are numbered alike in every model
+    try:
+        yield
+    finally:
+        tf_keras.mixed_precision.set_global_policy(policy)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _keras_2(network: object, owner: Model) -> tf_keras.Model:

@@ -14,6 +14,9 @@ import detection
 
 ROOT = Path(__file__).parents[1]
 
+NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl"]
+NAMES += ["ARmax1", "ARmax10", "ARmax100", "ARs", "ARm", "ARl"]
+
 SMALL = [
     "resnet.resnet_depth=10",
     "train.checkpoint.path=",

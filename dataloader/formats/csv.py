@@ -6,6 +6,7 @@ file name is an image with no object.
 
 import csv
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -85,6 +86,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _number(row: dict[str, str], key: str, place: str) -> float:
     with blaming(f"{place}, {key}", "Write a number of pixels, like 12 or 12.5.", ValueError):
+        # With the sizes given, a thousands mark shows in them first.
+        if re.fullmatch(r"[1-9],\d{3}", row[key]) and not row.get("width"):
+            raise ValueError(f"the comma in {row[key]} could be a decimal or a thousands mark")
         if not math.isfinite(value := float(row[key].replace(",", "."))):  # a decimal comma
             raise ValueError(f"{row[key]} is not finite")
     return value

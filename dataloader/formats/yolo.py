@@ -18,7 +18,7 @@ import yaml
 from configs import yaml_text
 from configs.errors import InputError, blaming, some_of
 from dataloader import images, masks
-from dataloader.folder import Folder, files_under, read_lines, split_named
+from dataloader.folder import Folder, files_under, read_lines, split_named, split_of_folder
 from dataloader.records import DataSet, Object, Problem, Record, Split
 
 
@@ -52,11 +52,8 @@ def read(folder: Folder) -> DataSet | None:
     for split, listed in paths.items():
         records = [_record(each, labels.of(each, split), description, problems) for each in listed]
         splits[split] = Split(records, ids)
-    if not labels.used:
-        raise InputError(
-            f"{description.file}: no image has a label file. Each needs a .txt of its name, beside "
-            "it or in a `labels` folder beside `images`. If the images lie apart, give --images."
-        )
+    if not labels.used:  # a list of classes also lies beside labels of other formats
+        return None
     if not any(source.endswith(".txt") for each in description.sources.values() for source in each):
         problems += [
             Problem("missing_image", p, f"{p}: no image of its name") for p in labels.unused()
@@ -164,9 +161,9 @@ class _Labels:
         names = image.stem + ".txt", image.stem + ".TXT"
         found = [p for at in (swapped, image.parent) for n in names if (p := Path(at, n)).is_file()]
         if not found:
-            split = split or split_named(*image.parts[-3:-1])
+            split = split or split_of_folder(image)
             namesakes = self._by_stem[image.stem]
-            found = [p for p in namesakes if split_named(*p.parts[-3:-1]) in (split, None)]
+            found = [p for p in namesakes if split_of_folder(p) in (split, None)]
             found = found or (namesakes if self._apart and len(namesakes) == 1 else [])
         self.used.update(path.resolve() for path in found[:1])
         return found[0] if found else None

@@ -2,13 +2,11 @@
 
 import abc
 import statistics
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from configs import durations
 from configs.errors import InputError, some_of
-
-if TYPE_CHECKING:
-    from detection.executor import Progress
+from detection.progress import Progress
 
 
 class Trigger(abc.ABC):
@@ -18,12 +16,12 @@ class Trigger(abc.ABC):
     def bind(self, steps_per_epoch: float, total_steps: int) -> None:  # noqa: B027
         """Tells the trigger how long an epoch and the run are."""
 
-    def next_step(self, progress: "Progress") -> int | None:
+    def next_step(self, progress: Progress) -> int | None:
         """The step at which it will fire next, where that can be known."""
         return None
 
     @abc.abstractmethod
-    def fires(self, progress: "Progress") -> bool:
+    def fires(self, progress: Progress) -> bool:
         """Asked after each step."""
 
 
@@ -38,11 +36,11 @@ class Every(Trigger):
     def bind(self, steps_per_epoch: float, total_steps: int) -> None:
         self._span = durations.parse(durations.in_steps(self._period, steps_per_epoch, total_steps))
 
-    def next_step(self, progress: "Progress") -> int | None:
+    def next_step(self, progress: Progress) -> int | None:
         amount, unit = self._span
         return int(amount * (progress.step // amount + 1)) if amount and unit == "step" else None
 
-    def fires(self, progress: "Progress") -> bool:
+    def fires(self, progress: Progress) -> bool:
         amount, unit = self._span
         if unit != "minute":
             return amount > 0 and progress.step % amount == 0
@@ -67,7 +65,7 @@ class _OnMetric(Trigger):
     def value(self) -> float:
         return float(statistics.mean(self.state["recent"]))
 
-    def observe(self, progress: "Progress") -> bool:
+    def observe(self, progress: Progress) -> bool:
         """Takes in this step's value, and says whether it had one."""
         value = metric_of(progress.metrics, self.metric) if progress.metrics else None
         if value is None:
@@ -96,7 +94,7 @@ class NewBest(_OnMetric):
     ) -> None:
         super().__init__(metric, mode, smoothing, min_delta)
 
-    def fires(self, progress: "Progress") -> bool:
+    def fires(self, progress: Progress) -> bool:
         return self.observe(progress) and self.state["since_best"] == 0
 
 
@@ -115,7 +113,7 @@ class NoGain(_OnMetric):
         super().__init__(metric, mode, smoothing, min_delta)
         self._evaluations = evaluations
 
-    def fires(self, progress: "Progress") -> bool:
+    def fires(self, progress: Progress) -> bool:
         since = self.state["since_best"] if self.observe(progress) else 0
         return since > 0 and self._evaluations > 0 and since % self._evaluations == 0
 

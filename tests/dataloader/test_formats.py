@@ -169,12 +169,13 @@ YOLO = {"classes.txt": "z\nb", "a.png": None}
         (YOLO | {"a.txt": "\n1 12 20 12 20"}, r"a\.txt, line 2: .* not in fractions"),
         (YOLO | {"a.txt": "1 0,2 0,5 0,2 0,5"}, r"a\.txt, line 1: could not convert"),
         (YOLO | {"a.txt": f"{ROW} 0.9"}, "is no such row"),
-        (YOLO | {"other.txt": ROW}, "no image has a label file"),
+        (YOLO | {"other.txt": ROW}, "images but no labels"),
         ({"a.png": None, "a.txt": ROW}, "need a data.yaml, obj.names or classes.txt"),
         ({"data.yaml": "train: nowhere\nnames: [a]"}, "names nowhere, which is not there"),
         ({"a.csv": f"{HEADER}a.jpg,60,40,a,6,5,10,5,18,30"}, "line 2 has more cells"),
         ({"a.csv": f"{HEADER}a.jpg,1.920,40,a,6,10,18,30"}, "thousands marks"),
         ({"a.csv": f"{HEADER}a.jpg,60,40,é,6,10,18,30".encode("cp1252")}, "Save it as UTF-8"),
+        ({"a.csv": 'filename,class,xmin,ymin,xmax,ymax\na.jpg,a,6,1,"1,018",3'}, "thousands mark"),
         ({"a.csv": "filename,label,xmin,ymin,xmax,ymax"}, "one column named class"),
         ({"a.json": '{"imagePath": "a.jpg", "shapes": [{}]}'}, "not as LabelMe writes it"),
         ({"a.json": labelme({"points": [[None, 1], [2, 2], [1, 3]]})}, "not a finite number"),
@@ -184,6 +185,18 @@ YOLO = {"classes.txt": "z\nb", "a.png": None}
 def test_what_cannot_be_read_for_sure_is_refused_with_its_place(files, message, tmp_path):
     with pytest.raises(InputError, match=message):
         datasets.read(write(tmp_path, files))
+
+
+def test_a_list_of_classes_beside_other_labels_is_no_second_format(tmp_path):
+    write(tmp_path, EXPORTS["csv"] | {"classes.txt": "é b", "notes.txt": "to do"})
+    assert datasets.read(tmp_path).format == "csv"
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_path):
+    for split in ("train", "val"):
+        write_coco(tmp_path / f"{split}.json", [[], []], tmp_path / split)
+    (tmp_path / "val/2.png").unlink()
+    assert [each.kind for each in datasets.read(tmp_path).problems] == ["missing_image"]
 
 
 def test_the_flag_chooses_between_formats(tmp_path):
@@ -244,13 +257,18 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
 
 def test_faults_of_the_whole_set_are_found(tmp_path):
     write_voc(
-        tmp_path / "train/a.xml", [("cat", 1, 1, 9, 9), ("cat", 1, 1, 9, 9), ("dog", 1, 1, 9, 9)]
+        tmp_path / "train/a.xml", [("cat", 1, 1, 9, 9), ("cat", 1, 1, 9, 9), ("Cat", 1, 1, 9, 9)]
     )
     write_voc(tmp_path / "valid/b.xml", [("cat", 1, 1, 9, 9)])
     shutil.copy(write_image(tmp_path / "train/a.png"), tmp_path / "valid/b.png")
     found = {each.kind: each.message for each in datasets.read(tmp_path).problems}
-    assert found.keys() == {"duplicate_box", "absent_class", "image_in_two_splits"}
-    assert found["absent_class"] == "no dog in val"
+    assert found.keys() == {
+        "duplicate_box",
+        "absent_class",
+        "similar_classes",
+        "image_in_two_splits",
+    }
+    assert found["absent_class"] == "no Cat in val"
 
 
 @pytest.mark.parametrize("decoder", [TfExampleDecoder, tf_example_decoder.TfExampleDecoder])

@@ -16,6 +16,7 @@ from pycocotools.cocoeval import COCOeval
 import detection
 from detection import cli, resolution, splits
 from tests.builders import (
+    NAMES,
     ROOT,
     TOY,
     command,
@@ -26,21 +27,6 @@ from tests.builders import (
     toy,
     write_coco,
 )
-
-NAMES = [
-    "AP",
-    "AP50",
-    "AP75",
-    "APs",
-    "APm",
-    "APl",
-    "ARmax1",
-    "ARmax10",
-    "ARmax100",
-    "ARs",
-    "ARm",
-    "ARl",
-]
 
 
 def main(*args):

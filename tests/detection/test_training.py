@@ -15,6 +15,7 @@ import tensorflow as tf
 import detection
 from detection import InputError, TrainingError
 from detection.hooks.triggers import Every
+from detection.progress import Progress
 from tests.builders import Toy, assert_same_weights, journal, small, stored_weights, toy
 
 PLAIN_SGD = ["train.optimizer.type=sgd", "train.learning_rate={type: constant, warmup_steps: 0}"]
@@ -246,9 +247,9 @@ def test_a_users_hooks_have_our_triggers_and_may_stop_the_run(train):
 
 
 def test_a_trigger_in_minutes_fires_once_a_period():
-    trigger, progress = Every("0.5 minutes"), detection.executor.Progress
+    trigger = Every("0.5 minutes")
     times = [10, 29, 31, 40, 59, 95, 96]
-    assert [t for step, t in enumerate(times) if trigger.fires(progress(step, seconds=t))] == [
+    assert [t for step, t in enumerate(times) if trigger.fires(Progress(step, seconds=t))] == [
         31,
         95,
     ]

@@ -4,22 +4,7 @@ import re
 import pytest
 
 import detection
-from tests.builders import write_coco
-
-NAMES = [
-    "AP",
-    "AP50",
-    "AP75",
-    "APs",
-    "APm",
-    "APl",
-    "ARmax1",
-    "ARmax10",
-    "ARmax100",
-    "ARs",
-    "ARm",
-    "ARl",
-]
+from tests.builders import NAMES, write_coco
 
 
 def written(path, content):

@@ -1,0 +1,55 @@
+"""Decides the model's classes from the settings and the data."""
+
+import logging
+
+from configs.errors import InputError, some_of
+from configs.schema import Params
+from dataloader import datasets
+from dataloader.records import Id, Split
+
+log = logging.getLogger("detection")
+
+
+def choose(params: Params, train: Split, val: Split, path: object) -> tuple[Params, Split]:
+    """The settings with `input.classes` resolved, and the training split under those classes."""
+    declared = list(train.category_ids | val.category_ids)
+    if not declared:
+        raise InputError(f"{path} has no objects to train on. Label some first.")
+    expected = declared
+    if params.input.classes == "auto":
+        ids = _numbered(val.category_ids | train.category_ids, params.architecture.num_classes)
+        train = Split(train.records, ids or train.category_ids)
+        params = params.replace({"input.classes": list(ids or declared)})
+    else:
+        expected = params.input.class_names
+    train = datasets.with_classes(train, params.input.renames)
+
+    if not (counts := train.class_counts()):
+        raise InputError(
+            f"{path} has no objects to train on. Its classes are {some_of(declared, 10)}: "
+            "check input.classes, and that the training images are labelled."
+        )
+    if left_out := [name for name in declared if name not in params.input.renames]:
+        log.info("input.classes leaves out: %s", some_of(left_out, 10))
+    if absent := [name for name in expected if name not in counts]:
+        log.warning("No training objects, so nothing to learn from, for: %s", some_of(absent, 10))
+    return params, train
+
+
+def named_after(split: Split, category_ids: dict[str, Id]) -> Split:
+    """TFRecords may only number their classes. Then they take the names of those numbers."""
+    if any(name != str(id_) for name, id_ in split.category_ids.items()):
+        return split
+    names = {str(id_): name for name, id_ in category_ids.items()}
+    renames = {number: names.get(number, number) for number in split.category_ids}
+    return datasets.with_classes(split, renames)
+
+
+def _numbered(category_ids: dict[str, Id], num_classes: int | str) -> dict[str, Id] | None:
+    """Given a number of classes, class k is the category of id k, as the legacy code has it."""
+    names = {id_: name for name, id_ in category_ids.items()}
+    if isinstance(num_classes, str) or len(names) < len(category_ids):
+        return None
+    if not names.keys() <= set(range(1, num_classes)):
+        return None
+    return {names.get(id_, f"unused {id_}"): id_ for id_ in range(1, num_classes)}
