@@ -23,7 +23,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs uv. The lock holds for every platform and every Python that setup.py allows.
+# Needs uv. It overlooks that backports.strenum 1.3 refuses Python 3.11, which pip does not.
 lock:
-	uv pip compile setup.py --extra dev --universal --python-version 3.11 \
+	echo 'backports.strenum<1.3' | uv pip compile setup.py --constraint - \
+		--extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file requirements.lock

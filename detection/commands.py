@@ -7,7 +7,7 @@ import shlex
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
@@ -15,6 +15,9 @@ from configs import validation
 from configs.errors import InputError, blaming
 from configs.schema import Data, Params
 from detection import arguments, files, settings, terminal
+
+if TYPE_CHECKING:
+    from detection.training import Run
 
 log = logging.getLogger("detection")
 
@@ -37,18 +40,23 @@ def run_train(args: Namespace) -> None:
         minutes=args.minutes,
         resume_from=args.resume_from,
     )
-    folder, criteria = str(run.model_dir), run.params.eval.keep_best
-    judged = criteria and (
-        "/" in criteria[0].metric or run.metrics.get(criteria[0].metric) is not None
-    )
-    why = f"the best by {criteria[0].metric}" if judged else "the last"
-    images = "IMAGE_OR_FOLDER" if run.params.data.path else f"{folder}/demo_data/val"
-    trust = [] if run.params.type in settings.BUILT_IN else ["--trust"]
-    terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n")
-    terminal.say(f"Stopped at step {run.last_step}: {run.stop_reason}.")
-    terminal.say(f"{folder}/model is that of step {run.metrics['step']}, {why}. Next:")
-    terminal.say(
-        "  " + shlex.join(["detection", "predict", folder, images, "--out", "detected", *trust])
+    terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n\n{_closing_summary(run)}")
+
+
+def _closing_summary(run: "Run") -> str:
+    folder, data = str(run.model_dir), run.params.data.path
+    metric = next((each.metric for each in run.params.eval.keep_best), "")
+    judged = "/" in metric or run.metrics.get(metric) is not None
+    command = ["eval", folder, "--data", data or f"{folder}/demo_data"]
+    if "per_class" in run.metrics:  # it is a detector
+        images = "IMAGE_OR_FOLDER" if data else f"{folder}/demo_data/val"
+        command = ["predict", folder, images, "--out", "detected"]
+    command += [] if run.params.type in settings.BUILT_IN else ["--trust"]
+    return (
+        f"Stopped at step {run.last_step}: {run.stop_reason}.\n"
+        f"{folder}/model is that of step {run.metrics['step']}, "
+        f"{f'the best by {metric}' if judged else 'the last'}. Next:\n"
+        f"  {shlex.join(['detection', *command])}"
     )
 
 

@@ -41,6 +41,8 @@ class Predictor:
     ) -> Detections:
         """Detects the objects in a file, a PIL image, or uint8 RGB pixels [height, width, 3]."""
         inputs, outputs = tf.nest.map_structure(np.asarray, self._detect(_pixels(image)))
+        if "num_detections" not in outputs:
+            raise InputError(f"{type(self.model).__name__} .post_processing gives no detections.")
         return next(detections.unbatch(inputs, outputs, self._categories, min_score))
 
     def evaluate(self, split: Split) -> Evaluation:
