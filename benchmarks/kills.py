@@ -1,6 +1,6 @@
 """Kills a run at random moments, starts it again each time, and compares it with an unbroken one.
 
-The run saves after every few steps, so many of the kills land in the middle of a write.
+Writes are too brief to be hit by chance, so every second kill also waits for one to begin.
 """
 
 import argparse
@@ -56,9 +56,11 @@ def main() -> None:
         start(unbroken, steps).communicate()
         pace = json.loads((unbroken / "metrics.json").read_text())["train_seconds"] / steps
         mid_write = 0
-        for _ in range(args.kills):
+        for number in range(args.kills):
             process = start(killed, steps)
-            time.sleep(rng.uniform(0, 10 * pace))
+            time.sleep(rng.uniform(0, 8 * pace))
+            while number % 2 and process.poll() is None and not any(killed.glob("*/*.partial")):
+                time.sleep(0.001)
             process.kill()
             process.communicate()
             mid_write += any(killed.rglob("*.partial"))

@@ -14,22 +14,23 @@ import tensorflow as tf
 
 
 class BareLoop(detection.Hook):
-    """After each of the executor's steps, makes one with no guard, hook or input to await."""
+    """After each of the executor's steps, makes one with no guard and no hook."""
 
     def begin(self, executor: detection.Executor) -> None:
         model, variables = executor.model, executor.train_step.freezer.trained
         loss_fn, optimizer = model.build_loss_fn(), model.build_optimizer()
         optimizer.build(variables)
-        batch = next(iter(executor.pipeline.training(executor.params.train.batch_size)))
+        batches = iter(executor.pipeline.training(executor.params.train.batch_size))
 
-        def step(batch: dict[str, tf.Tensor]) -> tf.Tensor:
+        def step() -> tf.Tensor:
+            batch = next(batches)
             with tf.GradientTape() as tape:
                 loss = loss_fn(batch, model.model_outputs(batch, "train"))["total_loss"]
             optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
             return loss
 
         traced = tf.function(step, autograph=False)
-        self._step = lambda: traced(batch).numpy()
+        self._step = lambda: traced().numpy()
         self._left_at = time.monotonic()
         self.full: list[float] = []
         self.bare: list[float] = []
@@ -63,7 +64,8 @@ def main() -> None:
             args.config, ["train.total_steps=103", "eval.every=0", *args.set]
         )
         detection.train(params, args.data, folder, hooks=[race := BareLoop()])
-    full, bare = statistics.mean(race.full[3:]), statistics.mean(race.bare[3:])
+    # The first steps optimise their graphs, and the last is followed by the evaluation.
+    full, bare = statistics.mean(race.full[2:-1]), statistics.mean(race.bare[2:-1])
     print(f"with hooks {1000 * full:.1f} ms, bare {1000 * bare:.1f} ms: {full / bare - 1:+.1%}")
 
 

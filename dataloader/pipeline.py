@@ -152,4 +152,7 @@ class Pipeline:
                 deterministic=True,
             )
         )
-        return examples.batch(batch_size, drop_remainder=True).prefetch(2)
+        # On threads of its own, loading need not queue behind the step's operations.
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = os.cpu_count()
+        return examples.batch(batch_size, drop_remainder=True).prefetch(2).with_options(options)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from configs import durations
 from configs.errors import some_of
 from configs.schema import Params
 from dataloader.labelled_images import LabelledImages
@@ -51,13 +52,17 @@ class Assembly:
         }
         self._asked_length = params.train.total_steps
         steps = resolution.length_in_steps(params)
-        if state and state.values["asked_length"] == self._asked_length and isinstance(steps, str):
-            steps = state.values["params"]["train"]["total_steps"]
-        if isinstance(steps, str):
+        if isinstance(steps, int):
+            self.params = resolution.with_lengths(params, steps)
+        elif state and state.values["asked_length"] == steps:  # the trial's findings stand
+            earlier = state.values["params"]
+            if durations.parse(params.eval.every).unit == "%":
+                params = params.replace({"eval.every": earlier["eval"]["every"]})
+            self.params = resolution.with_lengths(params, earlier["train"]["total_steps"])
+        else:
             model, _ = self._model(resolution.with_lengths(params, 10**6), quiet=True)
             trial = Executor(model, self._strategy, self._train, [], folder, team)
-            steps = timing.steps_in_time(params, trial, list(self._evaluated.values()))
-        self.params = resolution.with_lengths(params, steps)
+            self.params = timing.fit_to_time(params, trial, list(self._evaluated.values()))
 
     def executor(self, own_hooks: Sequence[Hook]) -> Executor:
         params = self.params

@@ -49,7 +49,7 @@ def draw(
         width, height = int(font.getlength(text)) + 2, int(font.size) + 3
         x, y = max(0, min(int(x0), image.width - width)), max(0, int(y0) - height)
         # A caption gives way to a surer detection's, and to a crowd of objects smaller than itself.
-        crowded = len(found) > 30 and width > 1.5 * (x1 - x0)
+        crowded = len(found) > 10 and width > 1.2 * (x1 - x0)
         if text and not crowded and not written[y : y + height, x : x + width].any():
             written[y : y + height, x : x + width] = True
             pen.rectangle((x, y, x + width, y + height), fill=colours[index])

@@ -19,8 +19,11 @@ from detection.executor import Executor
 log = logging.getLogger("detection")
 
 
-def steps_in_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> int:
-    """The most steps that fit `train.total_steps`, with the evaluations and saves among them."""
+def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> Params:
+    """Resolves the lengths to the most steps that fit, with the evaluations and saves among them.
+
+    Evaluations at a share of the run are made rarer where they would take over a tenth of it.
+    """
     budget = 60 * durations.parse(params.train.total_steps).amount
     start = trial.state()
     trial.trace()
@@ -35,6 +38,13 @@ def steps_in_time(params: Params, trial: Executor, evaluated: list[Pipeline]) ->
         _time_evaluation(trial, evaluated) if params.eval.every else (0, 0)
     )
     trial.set_state(start)
+
+    amount, unit = durations.parse(params.eval.every)
+    affordable = int(
+        trial.team.chiefs(max(0, budget / 10 - first_evaluation) / (evaluation + save))
+    )
+    if unit == "%" and 100 / amount > affordable + 1:
+        params = params.replace({"eval.every": f"{100 / (affordable + 1):g}%" if affordable else 0})
 
     def seconds(steps: int) -> float:
         def times_due(every: int | str) -> int:
@@ -52,7 +62,7 @@ def steps_in_time(params: Params, trial: Executor, evaluated: list[Pipeline]) ->
     steps = max(1, bisect.bisect(range(1, int(budget / step) + 3), budget, key=seconds))
     steps = int(trial.team.chiefs(steps))
     log.info("At %.2f s a step, %s make %d steps.", step, params.train.total_steps, steps)
-    return steps
+    return resolution.with_lengths(params, steps)
 
 
 def _time_evaluation(trial: Executor, pipelines: list[Pipeline]) -> tuple[float, float]:

@@ -93,7 +93,8 @@ class TrainStep:
 
         def add_batch(sums: Sums | None, waited: tf.Tensor) -> tuple[Sums, tf.Tensor]:
             batch, seconds = _timed_next(batches)
-            return strategy.run(self._accumulate, (sums, batch)), waited + seconds
+            with tf.control_dependencies([seconds]):  # or other work would count as waiting
+                return strategy.run(self._accumulate, (sums, batch)), waited + seconds
 
         sums, waited = add_batch(None, tf.zeros([], tf.float64))
         if more := self._model.params.train.accumulate_steps - 1:

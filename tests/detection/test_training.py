@@ -289,10 +289,14 @@ def test_lengths_count_in_epochs_of_a_settable_size(train):
 def test_a_run_in_minutes_records_its_steps_and_can_be_resumed_and_repeated(
     train, shapes, tmp_path
 ):
-    run = train(minutes=0.01)
+    run = train("eval.every=0.1%", minutes=0.01)
+    assert len(journal(run.model_dir, "val")) < 100  # no more than the time allows
     recorded = detection.load_params(run.model_dir / "params.yaml")
     assert recorded.train.total_steps == run.last_step
-    assert detection.train(toy(), shapes, run.model_dir, minutes=0.01).metrics == run.metrics
+    assert (
+        detection.train(toy("eval.every=0.1%"), shapes, run.model_dir, minutes=0.01).metrics
+        == run.metrics
+    )
     detection.train(recorded, model_dir=tmp_path)
     assert_same_weights(run.model_dir / "last", tmp_path / "last")
 
