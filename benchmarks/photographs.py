@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 import detection
+from benchmarks import tuning_sets
 from dataloader import datasets
-from dataloader.formats import coco
 
 IN_COCO = {
     "aeroplane": "airplane",
@@ -47,14 +47,10 @@ def main() -> None:
     logging.getLogger("detection").setLevel(logging.ERROR)
 
     (whole,) = datasets.read(args.labels, args.images).splits.values()
-    records = sorted(whole.records, key=lambda record: record.path.name)
-    parts = {"val": records[::5], "train": [each for i, each in enumerate(records) if i % 5]}
     classes = json.dumps({"input": {"classes": {n: IN_COCO.get(n, n) for n in whole.category_ids}}})
     print("| run | seconds | steps | AP | AP50 |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        (data := Path(scratch, "data")).mkdir()
-        for name, part in parts.items():
-            (data / f"{name}.json").write_text(json.dumps(coco.to_coco(whole.with_records(part))))
+        data = tuning_sets.write(tuning_sets.hold_out(whole, 5), Path(scratch, "data"))
         for name in args.runs:
             recipe, *own = RUNS[name]
             length = f"train.total_steps={args.minutes:g} minutes"

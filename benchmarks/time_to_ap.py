@@ -5,7 +5,6 @@ Their learning rate and batch size are searched by short runs, and the best gets
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
@@ -13,13 +12,12 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import detection
-from benchmarks import peers
+from benchmarks import peers, search, tuning_sets
 from dataloader import datasets
-from dataloader.formats import coco
-from dataloader.records import Split
 
 PEERS = {"retinanet.yaml": ["retinanet", "faster_rcnn"], "mask_rcnn.yaml": ["mask_rcnn"]}
 _TO_SEARCH_ON = 30  # validation images; the peers are slow to predict
@@ -48,8 +46,7 @@ class Race:
         self._metric = "mask_AP" if args.recipe == "mask_rcnn.yaml" else "AP"
         splits = datasets.read(args.data).splits
         self._val = splits["val"]
-        for name, split in (splits | {"few": self._val.sample(_TO_SEARCH_ON)}).items():
-            self._write(name, split)
+        tuning_sets.write(splits | {"few": self._val.sample(_TO_SEARCH_ON)}, work)
 
     def ours(self, length: str, seed: int) -> Result:
         self.run = self._work / f"{length}-{seed}".replace(" ", "_")
@@ -104,9 +101,6 @@ class Race:
     def _scores(self, metrics: dict[str, float]) -> tuple[float, float]:
         return metrics.get(self._metric, 0), metrics.get(f"{self._metric}50", 0)
 
-    def _write(self, name: str, split: Split) -> None:
-        (self._work / f"{name}.json").write_text(json.dumps(coco.to_coco(split)))
-
 
 def plot(results: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
@@ -133,8 +127,6 @@ def main() -> None:
     parser.add_argument("--lengths", nargs="*", default=["auto"], help="of our further runs")
     parser.add_argument("--peer_seconds", type=float, default=240)
     parser.add_argument("--search_seconds", type=float, default=45)
-    parser.add_argument("--peer_rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3])
-    parser.add_argument("--peer_batch_sizes", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--peer_anchor", type=int, default=16, help="the smallest, in pixels")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for our runs")
     parser.add_argument("--page", type=Path, help="Markdown, whose table for this data it rewrites")
@@ -148,6 +140,9 @@ def main() -> None:
         results.extend([result] * plotted)
         return result.ap
 
+    def trial(race: Race, model: str, rate: float, batch: int) -> float:
+        return note(race.peer(model, rate, batch, args.search_seconds, "few"), plotted=False)
+
     with tempfile.TemporaryDirectory() as scratch:
         (work := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         race = Race(args, work)
@@ -158,14 +153,8 @@ def main() -> None:
         pace = f"Our last model predicts in {1000 * race.our_prediction():.0f} ms."
         print(pace, flush=True)
         for model in PEERS[args.recipe]:
-            choices = list(itertools.product(args.peer_rates, args.peer_batch_sizes))
-            if len(choices) > 1:
-                tried = {
-                    each: note(race.peer(model, *each, args.search_seconds, "few"), False)
-                    for each in choices
-                }
-                choices.sort(key=lambda each: -tried[each])
-            note(race.peer(model, *choices[0], args.peer_seconds, "val"))
+            best = search.climb(partial(trial, race, model))
+            note(race.peer(model, *best, args.peer_seconds, "val"))
     if args.page:
         name = args.data.resolve().name
         plot(results, f"{args.recipe} on {name}", args.page.with_name(f"{name}.png"))

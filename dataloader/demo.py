@@ -37,7 +37,7 @@ def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
         coco: dict[str, list[Any]] = {"images": [], "annotations": []}
         coco["categories"] = [{"id": i + 1, "name": name} for i, name in enumerate(SHAPES)]
         for id_ in range(1, count + 1):
-            pixels, objects = _picture(np.random.default_rng([seed, number, id_]))
+            pixels, objects = picture(np.random.default_rng([seed, number, id_]))
             name = f"{split}_{id_:04}.png"
             (folder / split / name).write_bytes(cv2.imencode(".png", pixels)[1].tobytes())
             coco["images"].append(
@@ -58,7 +58,7 @@ def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
     return folder
 
 
-def _picture(rng: np.random.Generator) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
+def picture(rng: np.random.Generator) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
     """An image, and the class and visible pixels of each shape in it."""
     height, width = SIZE
     corners = rng.uniform(40, 215, (3, 4, 3)).astype(np.float32)

@@ -1,0 +1,45 @@
+"""The data that the recipes are chosen on: training images only, a part of them held out."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import painted_shapes
+from dataloader import datasets, demo
+from dataloader.formats import coco
+from dataloader.records import Split
+
+
+def hold_out(split: Split, every: int) -> dict[str, Split]:
+    """Every so many images, by name, become `val`, and the others `train`."""
+    records = sorted(split.records, key=lambda record: record.path.name)
+    rest = [record for index, record in enumerate(records) if index % every]
+    return {"train": split.with_records(rest), "val": split.with_records(records[::every])}
+
+
+def write(splits: dict[str, Split], folder: Path) -> Path:
+    """As COCO files that name the images where they lie."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, split in splits.items():
+        (folder / f"{name}.json").write_text(json.dumps(coco.to_coco(split)))
+    return folder
+
+
+def photographs(formats: Path) -> dict[str, Split]:
+    """The set has no splits of its own."""
+    (whole,) = datasets.read(formats / "gts/pascalvoc_format", formats / "images").splits.values()
+    return hold_out(whole, 5)
+
+
+def _training_images(folder: Path) -> Split:
+    return datasets.read(folder).splits["train"]
+
+
+# From the folder of the real sets, and one to draw into.
+SETS: dict[str, Callable[[Path, Path], dict[str, Split]]] = {
+    "blood_cells": lambda real, _: hold_out(_training_images(real / "blood_cells"), 4),
+    "nuclei": lambda real, _: hold_out(_training_images(real / "nuclei"), 4),
+    "photographs": lambda real, _: hold_out(photographs(real / "formats")["train"], 4),
+    "demo": lambda _, scratch: datasets.read(demo.draw(scratch, seed=1)).splits,
+    "80_classes": lambda _, scratch: painted_shapes.draw(scratch, 80, {"train": 500, "val": 100}),
+}

@@ -1,0 +1,33 @@
+"""The parts of the benchmarks that could make a figure wrong without anyone noticing."""
+
+import math
+
+import pytest
+
+from benchmarks import painted_shapes, search, tuning_sets
+from dataloader import datasets
+
+
+@pytest.mark.parametrize("peak", [(3e-4, 1), (1e-5, 16), (1e-2, 2)])
+def test_the_search_reaches_a_peak_anywhere_and_tries_nothing_twice(peak):
+    tried = []
+
+    def score(rate, batch):
+        tried.append((rate, batch))
+        return -abs(math.log(rate / peak[0])) - abs(math.log(batch / peak[1]))
+
+    assert search.climb(score) == peak
+    assert len(set(tried)) == len(tried)
+
+
+def test_the_search_ends_when_every_score_is_the_same():
+    assert search.climb(lambda rate, batch: 0.0) == (3e-4, 1)
+
+
+def test_held_out_images_are_not_trained_on(tmp_path):
+    whole = painted_shapes.draw(tmp_path / "drawn", 2, {"all": 8})["all"]
+    folder = tuning_sets.write(tuning_sets.hold_out(whole, 4), tmp_path / "labels")
+    splits = datasets.read(folder, tmp_path.parents[-1]).splits
+    train, val = ({each.path for each in splits[name].records} for name in ("train", "val"))
+    assert (len(train), len(val)) == (6, 2)
+    assert train | val == {each.path for each in whole.records}
