@@ -67,6 +67,7 @@ class BoxHead(ConvHead):
     num_convs: Natural = _with_default(ConvHead, "num_convs", 0)
     num_fcs: Natural = setting(2, "Fully connected layers.")
     fc_dims: Count = setting(1024, "Their width.")
+    class_shortcut: bool = setting(False, "Add class logits straight from the backbone.")
 
 
 class RoiAlign(Section):

@@ -35,6 +35,7 @@ mask_sampling:
   num_mask_samples_per_image: 24
 frcnn_head:
   fc_dims: 256
+  class_shortcut: true
 mrcnn_head:
   num_convs: 2
   num_filters: 48
@@ -66,6 +67,7 @@ train:
   learning_rate:
     type: cosine
     init_learning_rate: 1e-3
+    backbone_factor: 0.5
     warmup_learning_rate: 0
     warmup_steps: 5%
 eval:

@@ -1,6 +1,8 @@
 """The settings of RetinaNet."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from configs.schema import Params
 from configs.section import Count, Fraction, Natural, NonNegative, Positive, Section, setting
@@ -12,6 +14,10 @@ class RetinaNetHead(Section):
     use_separable_conv: bool = setting(False, "Use depthwise separable convolutions.")
     share_tower: bool = setting(False, "One tower for both classes and boxes.")
     background_channel: bool = setting(True, "Give class 0 a logit, which is never a detection.")
+    class_shortcut: bool = setting(False, "Add class logits straight from the backbone.")
+    box_bins: Annotated[Count, Field(ge=2)] | None = setting(
+        None, "Predict each box delta as a distribution over so many values."
+    )
 
 
 class RetinaNetLoss(Section):
@@ -23,6 +29,7 @@ class RetinaNetLoss(Section):
     box_loss: Literal["huber", "giou"] = setting("huber", "The box loss.")
     huber_loss_delta: Positive = setting(0.1, "For huber: where it turns linear.")
     box_loss_weight: NonNegative = setting(50.0, "Weight of the box loss.")
+    bin_loss_weight: NonNegative = setting(1.0, "For box_bins: weight of their own loss.")
     balance_classes: bool = setting(False, "Weight up the positives of an image's rarer classes.")
     normalizer: Literal["replica", "image"] = setting(
         "replica", "Whose positives divide the losses; only `image` is the same on any devices."

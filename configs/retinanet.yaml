@@ -25,6 +25,8 @@ retinanet_head:
   num_filters: 96
   share_tower: true
   background_channel: false
+  class_shortcut: true
+  box_bins: 12
 retinanet_loss:
   assignment: atss
   class_loss: quality_focal
@@ -55,6 +57,7 @@ train:
   learning_rate:
     type: cosine
     init_learning_rate: 1e-3
+    backbone_factor: 0.3
     warmup_learning_rate: 0
     warmup_steps: 5%
 eval:

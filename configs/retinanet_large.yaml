@@ -17,4 +17,3 @@ retinanet_head:
 train:
   learning_rate:
     init_learning_rate: 5e-4
-    backbone_factor: 0.5

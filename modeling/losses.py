@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from modeling.ops import box_bins
 from modeling.ops import boxes as box_ops
 
 
@@ -34,6 +35,12 @@ def huber(predicted: tf.Tensor, targets: tf.Tensor, delta: float) -> tf.Tensor:
 
 def giou(predicted: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     return 1 - box_ops.giou(predicted, targets)
+
+
+def distribution_focal(logits: tf.Tensor, true_deltas: tf.Tensor) -> tf.Tensor:
+    """The cross-entropy of box bins [..., 4, bins], averaged over the four (Li et al., 2020)."""
+    targets = box_bins.spread(true_deltas, logits.shape[-1])
+    return -tf.reduce_mean(tf.reduce_sum(targets * tf.nn.log_softmax(logits), axis=-1), axis=-1)
 
 
 def balancing_weights(targets: tf.Tensor) -> tf.Tensor:

@@ -4,12 +4,15 @@ The first stage, the region proposal network, scores and regresses anchors on a 
 The second takes each proposal's features by RoIAlign, and predicts its class, its box and a mask.
 """
 
+from typing import NamedTuple
+
 import tensorflow as tf
 
 from configs.mask_rcnn import MaskRCNNParams
 from configs.schema import Params
 from modeling import losses
 from modeling.architecture.backbones import build_backbone, build_neck
+from modeling.architecture.class_shortcut import ClassShortcut
 from modeling.architecture.dense_head import DenseHead
 from modeling.architecture.layers import Features, Network, normalize
 from modeling.architecture.roi_heads import BoxHead, MaskHead
@@ -25,6 +28,14 @@ from modeling.restoration import ClassAxis
 _DELTA_SCALE = (10.0, 10.0, 5.0, 5.0)  # brings the box head's targets to about unit variance
 _ANCHOR_STREAM, _REGION_STREAM = 1, 2
 _DETECTIONS = ("boxes", "scores", "classes", "num_detections", "masks")
+_SHORTCUT_SIZE = 2  # samples along each side of a region
+
+
+class _Maps(NamedTuple):
+    """What the second stage looks at."""
+
+    pyramid: Features
+    class_logits: Features | None  # of the shortcut
 
 
 class MaskRCNN(Model):
@@ -50,12 +61,14 @@ class MaskRCNN(Model):
             ),
             box_head=BoxHead(self.params.frcnn_head, norm, classes),
             mask_head=MaskHead(self.params.mrcnn_head, norm, classes) if self._masks else None,
+            shortcut=ClassShortcut(params, classes) if self._shortcut else None,
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
         network, training = self.network, mode == TRAIN
         images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        pyramid = network.neck(network.backbone(images, training=training), training=training)
+        features = network.backbone(images, training=training)
+        pyramid = network.neck(features, training=training)
         logits, deltas = network.rpn(pyramid, training=training)
         outputs = {"rpn_logits": logits[..., 0], "rpn_deltas": deltas}
         regions, real = propose(
@@ -66,15 +79,16 @@ class MaskRCNN(Model):
             self.params.roi_proposal,
             training,
         )
+        maps = _Maps(pyramid, network.shortcut(features) if self._shortcut else None)
         if mode != PREDICT:
-            outputs |= self._on_sampled_regions(pyramid, regions, real, inputs, training)
+            outputs |= self._on_sampled_regions(maps, regions, real, inputs, training)
         if mode != TRAIN:
-            outputs |= self._detect(pyramid, regions, real, inputs["image_size"])
+            outputs |= self._detect(maps, regions, real, inputs["image_size"])
         return outputs
 
     def _on_sampled_regions(
         self,
-        pyramid: Features,
+        maps: _Maps,
         regions: tf.Tensor,
         real: tf.Tensor,
         labels: Tensors,
@@ -98,7 +112,7 @@ class MaskRCNN(Model):
         )
         regions = tf.gather(regions, drawn, batch_dims=1)
         classes = tf.where(matches.positive, matches.take(labels["classes"]), 0)
-        logits, deltas = self._box_head(pyramid, regions, training)
+        logits, deltas = self._box_head(maps, regions, training)
         outputs = {
             "regions": regions,
             "region_objects": matches.index,
@@ -109,19 +123,19 @@ class MaskRCNN(Model):
         if self._masks:  # the positives come first
             count = self.params.mask_sampling.num_mask_samples_per_image
             first = regions[:, :count], classes[:, :count]
-            outputs["region_masks"] = self._mask_head(pyramid, *first, training)
+            outputs["region_masks"] = self._mask_head(maps.pyramid, *first, training)
         return outputs
 
     def _detect(
-        self, pyramid: Features, regions: tf.Tensor, real: tf.Tensor, image_size: tf.Tensor
+        self, maps: _Maps, regions: tf.Tensor, real: tf.Tensor, image_size: tf.Tensor
     ) -> Tensors:
         """Boxes first; then masks on the boxes that NMS kept, which is cheaper and more exact."""
-        logits, deltas = self._box_head(pyramid, regions, training=False)
+        logits, deltas = self._box_head(maps, regions, training=False)
         scores = tf.where(real[..., None], tf.nn.softmax(logits)[..., 1:], 0.0)
         boxes = box_ops.decode(deltas[:, :, 1:] / _DELTA_SCALE, regions[:, :, None])
         found = nms.detect(boxes, scores, image_size, self.params.postprocess)
         if self._masks:
-            logits = self._mask_head(pyramid, found["boxes"], found["classes"], training=False)
+            logits = self._mask_head(maps.pyramid, found["boxes"], found["classes"], training=False)
             found["masks"] = tf.sigmoid(logits)
         return found
 
@@ -199,25 +213,32 @@ class MaskRCNN(Model):
         return CocoEvaluator(with_masks=self._masks)
 
     def class_layers(self) -> dict[str, ClassAxis]:
-        return {
-            "box_head/classes": ClassAxis(background=True),
-            "box_head/boxes": ClassAxis(background=True, width=4),
-            "mask_head/masks": ClassAxis(background=True),
-        }
+        shortcuts = self.network.shortcut.class_layers if self._shortcut else []
+        names = ["box_head/classes", "mask_head/masks", *shortcuts]
+        boxes = {"box_head/boxes": ClassAxis(background=True, width=4)}
+        return dict.fromkeys(names, ClassAxis(background=True)) | boxes
 
     @property
     def _masks(self) -> bool:
         return self.params.architecture.include_mask
 
+    @property
+    def _shortcut(self) -> bool:
+        return self.params.frcnn_head.class_shortcut
+
     def _anchors(self, batch: Tensors) -> anchor_ops.Anchors:
         return anchor_ops.generate(self.params, batch["images"].shape[1:3])
 
     def _box_head(
-        self, pyramid: Features, regions: tf.Tensor, training: bool
+        self, maps: _Maps, regions: tf.Tensor, training: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
         align = self.params.roi_align
-        features = roi_align(pyramid, regions, align.box_size, align.sampling_ratio)
-        return self.network.box_head(features, training=training)
+        features = roi_align(maps.pyramid, regions, align.box_size, align.sampling_ratio)
+        logits, deltas = self.network.box_head(features, training=training)
+        if maps.class_logits:
+            samples = tf.cast(roi_align(maps.class_logits, regions, _SHORTCUT_SIZE), tf.float32)
+            logits += tf.reduce_mean(samples, axis=[2, 3])
+        return logits, deltas
 
     def _mask_head(
         self, pyramid: Features, regions: tf.Tensor, classes: tf.Tensor, training: bool

@@ -2,8 +2,11 @@
 
 A backbone and a feature pyramid feed two subnets, which score every anchor for every class and
 regress it to its object. The settings choose between the paper's training (IoU matching, focal and
-Huber losses) and the stronger one of Li et al., 2020 (ATSS, quality focal and GIoU losses).
+Huber losses) and the stronger one of Li et al., 2020 (ATSS; quality focal, GIoU and distribution
+focal losses).
 """
+
+from functools import partial
 
 import tensorflow as tf
 
@@ -11,12 +14,13 @@ from configs.retinanet import RetinaNetParams
 from configs.schema import Params
 from modeling import losses
 from modeling.architecture.backbones import build_backbone, build_neck
-from modeling.architecture.dense_head import DenseHead
+from modeling.architecture.class_shortcut import ClassShortcut
+from modeling.architecture.dense_head import DenseHead, by_anchor
 from modeling.architecture.layers import Network, normalize
 from modeling.base_model import TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import anchors as anchor_ops
-from modeling.ops import assignment, nms
+from modeling.ops import assignment, box_bins, nms
 from modeling.ops import boxes as box_ops
 from modeling.restoration import ClassAxis
 
@@ -26,66 +30,85 @@ class RetinaNet(Model):
     params: RetinaNetParams
 
     def build_model(self, params: Params, mode: str) -> Network:
-        head = self.params.retinanet_head
+        head, num_logits = self.params.retinanet_head, params.num_classes - self._first_class
+        per_place = params.anchor.per_location * num_logits
         return Network(
             backbone=build_backbone(params),
             neck=build_neck(params),
             head=DenseHead(
                 "head",
                 params,
-                num_logits=params.num_classes - self._first_class,
+                num_logits=num_logits,
                 num_convs=head.num_convs,
                 num_filters=head.num_filters,
                 share_tower=head.share_tower,
                 separable=head.use_separable_conv,
+                box_bins=head.box_bins,
             ),
+            shortcut=ClassShortcut(params, per_place) if head.class_shortcut else None,
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
-        """logits: [batch, anchors, classes]; deltas: [batch, anchors, 4]."""
-        network, training = self.network, mode == TRAIN
+        """logits: [batch, anchors, classes]; deltas: [..., 4]; perhaps bins: [..., 4, n]."""
+        network, head, training = self.network, self.params.retinanet_head, mode == TRAIN
         images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        pyramid = network.neck(network.backbone(images, training=training), training=training)
-        logits, deltas = network.head(pyramid, training=training)
+        features = network.backbone(images, training=training)
+        logits, deltas = network.head(network.neck(features, training=training), training=training)
+        if head.class_shortcut:
+            maps = network.shortcut(features).values()
+            logits += tf.concat([by_anchor(each, logits.shape[-1]) for each in maps], axis=1)
+        if head.box_bins:
+            bins = tf.reshape(deltas, [-1, deltas.shape[1], 4, head.box_bins])
+            return {"logits": logits, "deltas": box_bins.expected_deltas(bins), "bins": bins}
         return {"logits": logits, "deltas": deltas}
 
     def build_loss_fn(self) -> LossFn:
         settings = self.params.retinanet_loss
+        weights = {
+            "cls_loss": 1.0,
+            "box_loss": settings.box_loss_weight,
+            "bin_loss": settings.bin_loss_weight,
+        }
 
         def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
-            logits, deltas = outputs["logits"], outputs["deltas"]
-            anchors = self._anchors(labels)
-            matches = self._match(anchors, labels)
-            positive, true_boxes = matches.positive, matches.take(labels["boxes"])
-            boxes = box_ops.decode(deltas, anchors.boxes)
-
-            channel = tf.where(positive, matches.take(labels["classes"]) - self._first_class, -1)
-            targets = tf.one_hot(channel, logits.shape[-1])
-            gamma = settings.focal_loss_gamma
-            if settings.class_loss == "focal":
-                per_class = losses.focal(logits, targets, settings.focal_loss_alpha, gamma)
-            else:  # a positive's score is to say how good its box is
-                quality = box_ops.iou(tf.stop_gradient(boxes), true_boxes)
-                per_class = losses.quality_focal(logits, targets * quality[..., None], gamma)
-
-            if settings.box_loss == "huber":
-                true_deltas = box_ops.encode(true_boxes, anchors.boxes)
-                per_box = losses.huber(deltas, true_deltas, settings.huber_loss_delta)
-            else:
-                per_box = losses.giou(boxes, true_boxes)
-
-            if settings.balance_classes:
-                weights = losses.balancing_weights(targets)
-                per_box *= weights
-                per_class *= 1 + targets * (weights[..., None] - 1)
-
-            judged, by = positive | matches.negative, settings.normalizer
-            cls_loss = losses.mean_per(tf.reduce_sum(per_class, axis=-1), judged, positive, by)
-            box_loss = losses.mean_per(per_box, positive, positive, by)
-            total_loss = cls_loss + settings.box_loss_weight * box_loss
-            return {"total_loss": total_loss, "cls_loss": cls_loss, "box_loss": box_loss}
+            parts = self._losses(labels, outputs)
+            total = tf.add_n([weights[name] * loss for name, loss in parts.items()])
+            return {"total_loss": total} | parts
 
         return loss_fn
+
+    def _losses(self, labels: Tensors, outputs: Tensors) -> Tensors:
+        settings, anchors = self.params.retinanet_loss, self._anchors(labels)
+        logits, deltas = outputs["logits"], outputs["deltas"]
+        matches = self._match(anchors, labels)
+        positive, true_boxes = matches.positive, matches.take(labels["boxes"])
+        boxes = box_ops.decode(deltas, anchors.boxes)
+        true_deltas = box_ops.encode(true_boxes, anchors.boxes)
+
+        channel = tf.where(positive, matches.take(labels["classes"]) - self._first_class, -1)
+        targets = tf.one_hot(channel, logits.shape[-1])
+        gamma = settings.focal_loss_gamma
+        if settings.class_loss == "focal":
+            per_class = losses.focal(logits, targets, settings.focal_loss_alpha, gamma)
+        else:  # a positive's score is to say how good its box is
+            quality = box_ops.iou(tf.stop_gradient(boxes), true_boxes)
+            per_class = losses.quality_focal(logits, targets * quality[..., None], gamma)
+
+        if settings.box_loss == "huber":
+            per_box = {"box_loss": losses.huber(deltas, true_deltas, settings.huber_loss_delta)}
+        else:
+            per_box = {"box_loss": losses.giou(boxes, true_boxes)}
+        if "bins" in outputs:
+            per_box["bin_loss"] = losses.distribution_focal(outputs["bins"], true_deltas)
+
+        if settings.balance_classes:
+            balance = losses.balancing_weights(targets)
+            per_class *= 1 + targets * (balance[..., None] - 1)
+            per_box = {name: loss * balance for name, loss in per_box.items()}
+
+        mean = partial(losses.mean_per, count=positive, by=settings.normalizer)
+        cls_loss = mean(tf.reduce_sum(per_class, axis=-1), positive | matches.negative)
+        return {"cls_loss": cls_loss} | {name: mean(x, positive) for name, x in per_box.items()}
 
     def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
         boxes = box_ops.decode(outputs["deltas"], self._anchors(labels).boxes)
@@ -96,7 +119,9 @@ class RetinaNet(Model):
         return CocoEvaluator()
 
     def class_layers(self) -> dict[str, ClassAxis]:
-        return {"head/classes": ClassAxis(self.params.retinanet_head.background_channel)}
+        head = self.params.retinanet_head
+        shortcuts = self.network.shortcut.class_layers if head.class_shortcut else []
+        return dict.fromkeys(["head/classes", *shortcuts], ClassAxis(head.background_channel))
 
     @property
     def _first_class(self) -> int:

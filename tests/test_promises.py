@@ -91,6 +91,17 @@ def test_a_stored_run_reports_and_goes_on(stored):
     assert after["total_loss"] < 1.2 * before["total_loss"]
 
 
+def test_a_stored_model_starts_a_run_of_todays_recipe(stored):
+    then = detection.load_params("run/params.yaml")
+    widths = ("resnet.resnet_depth", "fpn.fpn_feat_dims")
+    widths += ("retinanet_head.num_convs", "retinanet_head.num_filters")
+    same = [f"{key}={then.flattened()[key]}" for key in widths]
+    params = detection.load_params(
+        "retinanet.yaml", [*same, "train.checkpoint.path=run", "train.total_steps=1"]
+    )
+    assert detection.train(params, "data", "further").last_step == 1
+
+
 def test_a_recipe_that_has_changed_since_does_not_change_a_stored_run(stored, capsys):
     line = ["train", "--config", "run/params.yaml", "--model_dir", "run"]
     assert (

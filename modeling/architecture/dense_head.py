@@ -31,6 +31,7 @@ class DenseHead(tf_keras.layers.Layer):
         output_size: int = 3,
         per_location: int | None = None,  # anchors; by default as `params.anchor` says
         prior: float = 0.01,  # every score starts here, so the background cannot swamp the loss
+        box_bins: int | None = None,  # so many logits take the place of each delta
     ) -> None:
         super().__init__(name=name)
         norm, shapes = params.norm_activation, per_location or params.anchor.per_location
@@ -57,8 +58,9 @@ class DenseHead(tf_keras.layers.Layer):
         self.classes = output(
             "classes", shapes * num_logits, bias=bias, initializer=layers.normal(1e-3)
         )
-        self.boxes = output("boxes", shapes * 4, initializer=layers.normal(1e-3))
-        self._num_logits = num_logits
+        boxes, width = ("box_bins", 4 * box_bins) if box_bins else ("boxes", 4)
+        self.boxes = output(boxes, shapes * width, initializer=layers.normal(1e-3))
+        self._num_logits, self._box_width = num_logits, width
 
     def call(self, features: Features, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         logits, deltas = [], []
@@ -66,8 +68,8 @@ class DenseHead(tf_keras.layers.Layer):
             for_classes = for_boxes = _climb(self.class_tower, features[level], index, training)
             if self.box_tower is not None:
                 for_boxes = _climb(self.box_tower, features[level], index, training)
-            logits.append(_by_anchor(self.classes(for_classes), self._num_logits))
-            deltas.append(_by_anchor(self.boxes(for_boxes), 4))
+            logits.append(by_anchor(self.classes(for_classes), self._num_logits))
+            deltas.append(by_anchor(self.boxes(for_boxes), self._box_width))
         return tf.concat(logits, axis=1), tf.concat(deltas, axis=1)
 
 
@@ -77,5 +79,6 @@ def _climb(tower: list[Conv], x: tf.Tensor, level_index: int, training: bool) ->
     return x
 
 
-def _by_anchor(x: tf.Tensor, width: int) -> tf.Tensor:
+def by_anchor(x: tf.Tensor, width: int) -> tf.Tensor:
+    """A level's map to float32 [batch, anchors, width]."""
     return tf.reshape(tf.cast(x, tf.float32), [-1, math.prod(x.shape[1:]) // width, width])

@@ -30,15 +30,21 @@ class FPN(tf_keras.layers.Layer):
         self._activation = layers.activation(norm)
 
     def call(self, features: Features, training: bool = False) -> Features:
-        pyramid = [conv(features[level]) for level, conv in enumerate(self.laterals, self._first)]
-        for index in reversed(range(len(pyramid) - 1)):
-            pyramid[index] += _doubled(pyramid[index + 1], like=pyramid[index])
-        pyramid = [conv(x) for conv, x in zip(self.smoothers, pyramid, strict=True)]
+        laterals = [conv(features[level]) for level, conv in enumerate(self.laterals, self._first)]
+        pyramid = [conv(x) for conv, x in zip(self.smoothers, top_down(laterals), strict=True)]
         for index, conv in enumerate(self.extras):
             pyramid.append(conv(self._activation(pyramid[-1]) if index else pyramid[-1]))
         for index, norm in enumerate(self.norms):
             pyramid[index] = norm(pyramid[index], training=training)
         return dict(enumerate(pyramid, self._first))
+
+
+def top_down(maps: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds to each of the maps, which run from fine to coarse, all the coarser ones."""
+    sums = maps[-1:]
+    for x in reversed(maps[:-1]):
+        sums.insert(0, x + _doubled(sums[0], like=x))
+    return sums
 
 
 def _doubled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

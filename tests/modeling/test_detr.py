@@ -104,7 +104,7 @@ def test_known_classes_keep_their_weights_and_the_backbone_starts_other_models(t
     )
     report = model.make_restore_checkpoint_fn()(model.network)
     assert {name.split("/")[0] for name in report.restored} == {"backbone"}
-    assert {name.split("/")[0] for name in report.missing} == {"fpn", "head"}
+    assert {name.split("/")[0] for name in report.missing} == {"fpn", "head", "class_shortcut"}
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,26 @@ def test_odd_sizes_and_every_option_of_the_layers(recipe):
     assert ((boxes >= 0) & (boxes <= [67, 93, 67, 93])).all()
 
 
+def test_the_class_shortcut_reaches_the_anchors_over_its_features_and_no_others():
+    size = ["input.output_size=[67, 93]", "architecture.max_level=6"]
+    model = build("retinanet.yaml", *size, "anchor.aspect_ratios=[0.5, 2]")
+    inputs = batch(OBJECTS, (67, 93))
+    before = model.model_outputs(inputs, "predict")["logits"]
+    kernel = variables_by_name(model.network)["class_shortcut/level5/kernel:0"]
+    kernel.assign(tf.ones_like(kernel) * [0, 1, 0, 1])  # both shapes' second class
+    added = (model.model_outputs(inputs, "predict")["logits"] - before).numpy()
+
+    images = detection.normalize(inputs["images"], inputs["image_size"], model.params.architecture)
+    sums = model.network.backbone(images)[5].numpy().sum(axis=-1)
+    expected = []
+    for stride in (8, 16, 32, 64):
+        rows, columns = (np.arange(0, side, stride) // 32 for side in (67, 93))
+        expected.append(sums[:, rows[:, None], columns].reshape(2, -1).repeat(2, axis=1))
+    assert sums.std() > 0.01
+    np.testing.assert_allclose(added[..., 1], np.hstack(expected), rtol=1e-4, atol=1e-4)
+    assert not added[..., 0].any()
+
+
 @pytest.mark.parametrize("recipe", FINE_TUNING)
 def test_bfloat16_stays_close_to_float32(recipe):
     model = build(recipe, "architecture.precision=bfloat16")

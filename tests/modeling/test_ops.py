@@ -10,7 +10,7 @@ from configs.schema import NormActivation, Postprocess
 from modeling import losses
 from modeling.architecture import layers
 from modeling.ops import anchors as anchor_ops
-from modeling.ops import assignment, nms, sampling
+from modeling.ops import assignment, box_bins, nms, sampling
 from modeling.ops import boxes as box_ops
 from modeling.ops.roi_align import crop_masks, level_of, roi_align
 from tests.builders import batch, resolved
@@ -30,6 +30,23 @@ def test_rarer_classes_weigh_more_and_the_positives_still_average_one():
     targets = tf.one_hot([[0, 0, 0, 0, 1, -1], [-1] * 6], 3)
     expected = [[5 / 6] * 4 + [10 / 6, 0], [0] * 6]
     np.testing.assert_allclose(losses.balancing_weights(targets), expected, rtol=1e-6)
+
+
+def test_box_bins_give_back_any_deltas_within_their_reach():
+    deltas = np.float32(np.random.default_rng(0).uniform(-1, 1, (50, 4)) * [0.6, 0.6, 3, 3])
+    shares = box_bins.spread(tf.constant(deltas), 12)
+    np.testing.assert_allclose(np.sum(shares, axis=-1), 1, atol=1e-5)
+    np.testing.assert_allclose(box_bins.expected_deltas(np.log(shares + 1e-12)), deltas, atol=1e-5)
+    beyond = box_bins.spread(tf.constant([9.0, -9, 9, -9]), 3)
+    np.testing.assert_allclose(beyond, [[0, 0, 1], [1, 0, 0]] * 2)
+
+
+def test_the_distribution_focal_loss_matches_arithmetic_on_paper():
+    logits = tf.math.log([[0.125, 0.5, 0.375]] * 4)
+    # Three deltas are on the middle bin, and one is half way from there to the last.
+    expected = -(3.5 * math.log(0.5) + 0.5 * math.log(0.375)) / 4
+    found = losses.distribution_focal(logits, tf.constant([0, 0, 0, 1.5]))
+    assert float(found) == pytest.approx(expected)
 
 
 def test_voting_averages_a_kept_box_with_its_own_classes_near_candidates():

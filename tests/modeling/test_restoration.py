@@ -84,18 +84,23 @@ def test_absent_weights_say_how_to_do_without(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("model_class", "recipe", "layers"),
     [
-        (detection.RetinaNet, "retinanet.yaml", {"head/classes": (0, 1)}),
+        (
+            detection.RetinaNet,
+            "retinanet.yaml",
+            {"head/classes": (0, 1), "class_shortcut/level3": (0, 1)},
+        ),
         (detection.RetinaNet, "retinanet_r50_coco.yaml", {"head/classes": (1, 1)}),
         (
             detection.MaskRCNN,
             "mask_rcnn.yaml",
-            {"box_head/boxes": (1, 4), "mask_head/masks": (1, 1)},
+            {"box_head/boxes": (1, 4), "mask_head/masks": (1, 1), "class_shortcut/level4": (1, 1)},
         ),
     ],
 )
 def test_heads_are_realigned_by_class_name(model_class, recipe, layers, tmp_path, caplog):
     old = model_class(resolved(recipe, "input.classes=[a, b]", "seed=1"))
-    weights = {name: each.numpy() for name, each in variables_by_name(old.network).items()}
+    rng, named = np.random.default_rng(0), variables_by_name(old.network)
+    weights = {name: rng.random(each.shape, np.float32) for name, each in named.items()}
     for name, content in model_folder.files(
         weights, old.params, model_folder.Manifest({"a": 1, "b": 2})
     ).items():

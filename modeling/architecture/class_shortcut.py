@@ -1,0 +1,35 @@
+"""Class logits straight from the backbone, which a detector adds to those of its head."""
+
+import tf_keras
+
+from configs.schema import Params
+from modeling.architecture.fpn import BACKBONE_TOP, top_down
+from modeling.architecture.layers import Conv, Features
+
+
+class ClassShortcut(tf_keras.layers.Layer):
+    """A backbone's features to maps of `num_logits` logits, for every level of the pyramid.
+
+    A pretrained backbone tells classes apart already, but a new pyramid and head take thousands of
+    steps to pass that on. A linear classifier takes a few. It starts at zero.
+    """
+
+    def __init__(self, params: Params, num_logits: int) -> None:
+        super().__init__(name="class_shortcut")
+        self._levels = params.architecture.levels
+        self.convs = [
+            Conv(f"level{level}", num_logits, 1, bias=None, initializer="zeros")
+            for level in self._levels
+            if level <= BACKBONE_TOP
+        ]
+
+    @property
+    def class_layers(self) -> list[str]:
+        return [f"{self.name}/{conv.name}" for conv in self.convs]
+
+    def call(self, features: Features) -> Features:
+        first = self._levels[0]
+        maps = top_down([conv(features[level]) for level, conv in enumerate(self.convs, first)])
+        while len(maps) < len(self._levels):
+            maps.append(maps[-1][:, ::2, ::2])
+        return dict(enumerate(maps, first))
