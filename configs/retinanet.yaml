@@ -5,6 +5,10 @@ type: retinanet
 input:
   output_size: auto
   max_num_instances: auto
+  aug_scale_min: 0.8
+  aug_scale_max: 1.25
+  aug_mosaic: 0.5
+  aug_plain_ending: 3 epochs
 
 architecture:
   min_level: auto

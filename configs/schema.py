@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from configs import user_code
+from configs import durations, user_code
+from configs.durations import Duration
 from configs.section import (
     Auto,
     Count,
@@ -76,6 +77,7 @@ class Input(Section):
     aug_mosaic: Fraction = setting(0.0, "Share of examples made of four images.")
     aug_scale_min: Positive = setting(1.0, "Least random zoom. 0.1 to 2 is large-scale jitter.")
     aug_scale_max: Positive = setting(1.0, "Greatest random zoom; what overflows is cropped.")
+    aug_plain_ending: Duration = setting(0, "So much of a run's end has no zooms or mosaics.")
     repeat_factor_threshold: Fraction = setting(
         0.0, "Repeat the images of classes that are in less than this share of them; 0 is off."
     )
@@ -91,6 +93,8 @@ class Input(Section):
     def _consistent(self) -> Self:
         if self.aug_scale_min > self.aug_scale_max:
             raise ValueError("aug_scale_min must not exceed aug_scale_max")
+        if durations.parse(self.aug_plain_ending).unit == "minute":
+            raise ValueError("aug_plain_ending cannot follow the clock: give steps, epochs or %")
         if self.unmatched_threshold > self.match_threshold:
             raise ValueError("unmatched_threshold must not exceed match_threshold")
         if not self.classes:

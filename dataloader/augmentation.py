@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from configs.schema import Input
+from configs.section import resolved
 from dataloader import masks
 
 # An object that a crop leaves less of than this is too little to find, but no background either.
@@ -42,7 +43,10 @@ def augment(
 ) -> Scene:
     """`another` draws a further image of the data, for a mosaic."""
     if settings.aug_mosaic and rng.random() < settings.aug_mosaic:
-        scene = mosaic([scene, another(), another(), another()], settings.size, rng)
+        joined = mosaic([scene, another(), another(), another()], settings.size, rng)
+        # Objects past the limit would be taught as background.
+        if len(joined.boxes) <= resolved(settings.max_num_instances, "input.max_num_instances"):
+            scene = joined
     if settings.aug_rand_hflip and rng.random() < 0.5:
         scene = flip_left_right(scene)
     if settings.aug_rand_vflip and rng.random() < 0.5:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from configs.errors import InputError, blaming
-from configs.schema import Params
+from configs.schema import Input, Params
 from configs.section import resolved
 from dataloader import images, masks, problems, resize
 from dataloader.augmentation import Scene, augment
@@ -34,6 +34,9 @@ class LabelledImages(Examples):
     def __init__(self, split: Split, params: Params, cache_bytes: int = 0) -> None:
         self.split = split
         self._settings = params.input
+        self._plain = params.input.replace(
+            {"aug_mosaic": 0, "aug_scale_min": 1, "aug_scale_max": 1}
+        )
         self._mask_side = params.mask_crop_size or 0
         self._limit: int = resolved(params.input.max_num_instances, "input.max_num_instances")
         self._classes = {name: index + 1 for index, name in enumerate(params.input.class_names)}
@@ -68,11 +71,22 @@ class LabelledImages(Examples):
         return super().spec() | {"images": tf.TensorSpec([None, None, 3], tf.uint8)}
 
     def load(self, row: int, rng: np.random.Generator | None) -> Arrays:
-        scene = self._scene(row)
-        if rng is not None:
-            scene = augment(
-                scene, self._settings, rng, lambda: self._scene(int(rng.integers(len(self))))
-            )
+        return self._padded(self._augmented(row, self._settings, rng) if rng else self._scene(row))
+
+    def load_plain(self, row: int, rng: np.random.Generator) -> Arrays:
+        return self._padded(self._augmented(row, self._plain, rng))
+
+    def finish(self, example: Batch) -> Batch:
+        example |= resize.fit(example["images"], self._settings, example.pop("zoom"))
+        return example | {"boxes": example["boxes"] * tf.tile(example["scale"], [2])}
+
+    def _augmented(self, row: int, settings: Input, rng: np.random.Generator) -> Scene:
+        def another() -> Scene:
+            return self._scene(int(rng.integers(len(self))))
+
+        return augment(self._scene(row), settings, rng, another)
+
+    def _padded(self, scene: Scene) -> Arrays:
         if len(scene.boxes) > self._limit:  # the run has warned of it; crowds go first
             scene = scene.keeping(np.argsort(scene.crowd, kind="stable")[: self._limit])
         objects = {
@@ -87,10 +101,6 @@ class LabelledImages(Examples):
             example[key] = np.zeros((self._limit, *values.shape[1:]), values.dtype)
             example[key][: len(values)] = values
         return example
-
-    def finish(self, example: Batch) -> Batch:
-        example |= resize.fit(example["images"], self._settings, example.pop("zoom"))
-        return example | {"boxes": example["boxes"] * tf.tile(example["scale"], [2])}
 
     def _scene(self, row: int) -> Scene:
         if row in self._cache:

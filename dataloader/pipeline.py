@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 
@@ -29,6 +30,10 @@ class Examples(abc.ABC):
     def load(self, row: int, rng: np.random.Generator | None) -> Arrays:
         """One example, augmented by `rng` if there is one. Several threads call this at once."""
 
+    def load_plain(self, row: int, rng: np.random.Generator) -> Arrays:
+        """Takes the place of `load` in `input.aug_plain_ending`."""
+        return self.load(row, rng)
+
     def finish(self, example: Batch) -> Batch:
         """TensorFlow's part of the work. It may give an entry its static shape."""
         return example
@@ -52,11 +57,14 @@ class Examples(abc.ABC):
 
 
 class Pipeline:
-    """Turns `Examples` into `tf.data` sets of batches with static shapes."""
+    """Turns `Examples` into `tf.data` sets of batches with static shapes.
 
-    def __init__(self, examples: Examples, seed: int = 0) -> None:
+    Training's examples are the plain ones from the position `plain_from` on.
+    """
+
+    def __init__(self, examples: Examples, seed: int = 0, plain_from: float = math.inf) -> None:
         self.examples = examples
-        self._seed = seed
+        self._seed, self._plain_from = seed, plain_from
         factors = examples.repeat_factors()
         self._ends = np.cumsum(np.ones(len(examples)) if factors is None else factors)
         self._order = functools.lru_cache(maxsize=2)(self._shuffled)
@@ -89,7 +97,8 @@ class Pipeline:
             rng = np.random.default_rng([self._seed, 1, position])
             row = self.row_at(position)
             seed = rng.integers(2**31, size=2, dtype=np.int32)
-            return self.examples.load(row, rng) | {"row": np.array(row, np.int32), "seed": seed}
+            load = self.examples.load if position < self._plain_from else self.examples.load_plain
+            return load(row, rng) | {"row": np.array(row, np.int32), "seed": seed}
 
         return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size, share)
 

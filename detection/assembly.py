@@ -48,7 +48,6 @@ class Assembly:
         if team.size > 1:
             resuming.require_the_chiefs_run(params, self.data, team)
         self._on_images = isinstance(source.train, LabelledImages)
-        self._train = Pipeline(source.train, params.seed)
         self._evaluated = {name: Pipeline(each) for name, each in source.evaluated.items()}
         self._asked_length = params.train.total_steps
         steps = resolution.length_in_steps(params)
@@ -61,7 +60,8 @@ class Assembly:
             self.params = resolution.with_lengths(params, earlier["train"]["total_steps"])
         else:
             model, _ = self._model(resolution.with_lengths(params, 10**6), quiet=True)
-            trial = Executor(model, self._strategy, self._train, [], folder, team)
+            pipeline = Pipeline(source.train, params.seed)
+            trial = Executor(model, self._strategy, pipeline, [], folder, team)
             self.params = timing.fit_to_time(params, trial, list(self._evaluated.values()))
 
     def executor(self, own_hooks: Sequence[Hook]) -> Executor:
@@ -69,8 +69,10 @@ class Assembly:
         model, restored = self._model(params)
         identity = {"data": self.data, "asked_length": self._asked_length}
         hooks = self._hooks(own_hooks)
+        varied = int(params.train.total_steps) - int(params.input.aug_plain_ending)
+        pipeline = Pipeline(self._source.train, params.seed, varied * params.train.samples_per_step)
         executor = Executor(
-            model, self._strategy, self._train, hooks, self._folder, self._team, identity
+            model, self._strategy, pipeline, hooks, self._folder, self._team, identity
         )
         if self._state:
             executor.set_state(self._state)

@@ -63,11 +63,13 @@ def from_data(params: Params, train: Split) -> Params:
     # The coarsest level's anchors come within a factor of 2 of the large objects.
     coarsest = math.ceil(math.log2(large / 2 / float(params.anchor.anchor_size)))
     busiest = max(len(record.objects) for record in train.records)
+    # Assignment's time and memory grow with the limit, so crowded images go without mosaics.
+    for_mosaics = min(4 * busiest, 100) if params.input.aug_mosaic else 0
     params = _fill(params, {
         "architecture.max_level": int(np.clip(coarsest, max(4, finest), 7)),
         "architecture.num_classes": classes + 1,
         "resnet.flavor": params.resnet_flavor,
-        "input.max_num_instances": busiest * (4 if params.input.aug_mosaic else 1),
+        "input.max_num_instances": max(busiest, for_mosaics),
         **params.limits_for(fitting_limit(busiest)),
         "train.samples_per_epoch": len(train.records),
     })  # fmt: skip
@@ -98,6 +100,7 @@ def with_lengths(params: Params, total_steps: int) -> Params:
     train, rate = params.train, params.train.learning_rate
     return params.replace({
         "train.total_steps": total_steps,
+        "input.aug_plain_ending": steps(params.input.aug_plain_ending),
         "train.log_every": steps(train.log_every),
         "train.checkpoint_every": steps(train.checkpoint_every),
         "train.unfreeze": [each.as_dict() | {"at": steps(each.at)} for each in train.unfreeze],

@@ -222,7 +222,7 @@ class ToyEvaluator(detection.Evaluator):
 TOY = [
     "type=tests.builders:Toy",
     "input.output_size=[16, 16]",
-    "input.aug_scale_max=1.5",
+    "input={aug_scale_min: 1, aug_scale_max: 1.5, aug_mosaic: 0, aug_plain_ending: 0}",
     "train.checkpoint.path=",
     "train.frozen_variable_prefix=",
     "train.batch_size=2",

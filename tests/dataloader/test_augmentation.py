@@ -1,5 +1,7 @@
 """Whatever is done to an image, its labels still lie on their objects."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,15 @@ def test_labels_lie_on_their_objects(change):
     assert len(overlaps) > 25
     assert min(overlaps) > 0.75
     assert np.median(overlaps) > 0.93
+
+
+@pytest.mark.parametrize(("limit", "objects"), [(4, 4), (3, 1)])
+def test_a_mosaic_is_passed_over_rather_than_lose_objects(limit, objects):
+    change = f"input={{aug_mosaic: 1, max_num_instances: {limit}}}"
+    settings, rng = resolved("mask_rcnn.yaml", change).input, np.random.default_rng(0)
+    scene = replace(one_object(rng, 1), image=np.zeros((9, 9, 3), np.uint8))
+    filled = replace(scene, boxes=np.float32([[0, 0, 9, 9]]))  # no crop can miss it
+    assert len(augment(filled, settings, rng, lambda: filled).boxes) == objects
 
 
 def test_colour_jitter_does_what_each_number_says():

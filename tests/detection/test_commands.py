@@ -233,6 +233,16 @@ def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_
     assert (params.input.max_num_instances, params.postprocess.max_total_size) == (150, 300)
 
 
+@pytest.mark.parametrize(
+    ("objects", "mosaic", "limit"), [(5, 0, 5), (5, 0.5, 20), (60, 0.5, 100), (150, 0.5, 150)]
+)
+def test_the_object_limit_makes_room_for_mosaics(objects, mosaic, limit, tmp_path):
+    path = write_coco(tmp_path / "a.json", [[[0, 0, 9, 9]] * objects] * 2)
+    params = detection.load_params("retinanet.yaml", [f"input.aug_mosaic={mosaic}"])
+    found, params = splits.read(params, path)
+    assert resolution.from_data(params, found.train).input.max_num_instances == limit
+
+
 def test_a_limit_that_would_drop_objects_is_warned_of(tmp_path, caplog):
     path = write_coco(tmp_path / "a.json", [[[0, 0, 9, 9]] * 150] * 2)
     found, params = splits.read(

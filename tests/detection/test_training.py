@@ -79,6 +79,16 @@ def test_frozen_layers_have_no_backward_pass(train):
         assert ("Conv2DBackpropFilter" in ops.types) == expected
 
 
+def test_zooms_and_mosaics_stop_for_the_plain_ending(train):
+    def losses(*changes):
+        still = "train.learning_rate={type: constant, warmup_steps: 0, init_learning_rate: 0}"
+        run = train(still, "input.aug_rand_hflip=false", "train.total_steps=7", *changes)
+        return np.array([each["total_loss"] for each in journal(run.model_dir, "train")])
+
+    ending = losses("input={aug_mosaic: 1, aug_plain_ending: 1 epoch}")
+    assert (ending == losses("input.aug_scale_max=1")).tolist() == [False] * 3 + [True] * 4
+
+
 def test_l2_is_added_once(train):
     watch = Watch()
     with_l2 = train("train.total_steps=1", "train.l2_weight_decay=0.5", hooks=[watch])
