@@ -9,9 +9,15 @@ import pytest
 
 import detection
 from detection import arguments, cli
-from tests.builders import ROOT, journal
+from tests.builders import ROOT, journal, stored_weights
 
 STORED = ROOT / "tests" / "stored"
+RENAMED_LAYERS = {
+    "conv2d": "stem",
+    "conv2d_1": "body",
+    "batch_normalization": "norm",
+    "conv2d_2": "heat",
+}
 NAMES = """
     Arrays ClassAxis CocoEvaluator Conv DETR DenseHead Detections Evaluator Every Examples Executor
     ExportError Features Finding Hook InputError Interrupted LossFn MaskRCNN Model Network NewBest
@@ -108,3 +114,25 @@ def test_a_recipe_that_has_changed_since_does_not_change_a_stored_run(stored, ca
         cli.main([*line, "--set", "train.total_steps=102,retinanet_loss.balance_classes=true"]) == 2
     )
     assert "--config run/params.yaml" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["retinanet", "counter"])
+def test_an_unfinished_run_resumes_to_the_end_that_its_release_reached(name, stored):
+    """Both were killed after step 25 of 40, with Adam, a moving average and the two best kept."""
+    run, unbroken = stored / "unfinished" / name, stored / "unbroken" / name
+    assert (
+        detection.train(detection.load_params(run / "params.yaml"), model_dir=run).last_step == 40
+    )
+    now, then = journal(run, "train"), journal(unbroken, "train")
+    assert [each["total_loss"] for each in now] == pytest.approx(
+        [each["total_loss"] for each in then], rel=1e-3
+    )
+    now, then = stored_weights(run / "last"), stored_weights(unbroken)
+    assert len(now) == len(then)
+    for key, expected in then.items():
+        layer, _, rest = key.partition("/")
+        found = now[key] if key in now else now[f"{RENAMED_LAYERS[layer]}/{rest}"]
+        np.testing.assert_allclose(found, expected, atol=2e-3, err_msg=key)
+    ranked = sorted(journal(run, "val"), key=lambda e: (e.get("AP") or -e["total_loss"], e["step"]))
+    kept = sorted(int(path.name.removeprefix("step-")) for path in run.glob("best/*"))
+    assert kept == sorted(each["step"] for each in ranked[-2:])
