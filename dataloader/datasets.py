@@ -11,7 +11,7 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.schema import is_url
-from dataloader import audit, checks, formats, images
+from dataloader import dataset_warnings, formats, images, label_repair
 from dataloader.folder import Folder
 from dataloader.formats import tfrecord
 from dataloader.records import DataSet, Id, Split, in_bulk
@@ -31,8 +31,8 @@ def read(
         )
     if not any(split.records for split in data.splits.values()):
         raise InputError(f"{path}: the labels list no images. Export them again.")
-    data = checks.checked(_with_distinct_ids(data))
-    data.problems.extend(audit.across_splits(data))
+    data = label_repair.checked(_with_distinct_ids(data))
+    data.problems.extend(dataset_warnings.across_splits(data))
     return data
 
 

@@ -18,17 +18,17 @@ _EXPORTS = {
     "configs.schema": ["Params"],
     "configs.section": ["Section", "setting"],
     "dataloader.pipeline": ["Examples"],
-    "detection.checking": ["Finding", "check"],
+    "detection.training.model_check": ["Finding", "check"],
     "detection.errors": ["ExportError", "Interrupted", "TrainingError"],
-    "detection.executor": ["Executor"],
+    "detection.training.executor": ["Executor"],
     "detection.exporting.export": ["export"],
     "detection.hooks.base": ["Hook"],
     "detection.hooks.triggers": ["Every", "NewBest", "NoGain"],
     "detection.predicting.predictor": ["Predictor", "load"],
     "detection.reporting.report": ["report"],
-    "detection.scoring": ["score"],
+    "detection.evaluating.scoring": ["score"],
     "detection.settings": ["load_params"],
-    "detection.training": ["Run", "train"],
+    "detection.training.train": ["Run", "train"],
     "modeling": ["losses"],
     "modeling.architecture.backbones": ["build_backbone", "build_neck"],
     "modeling.architecture.dense_head": ["DenseHead"],
@@ -40,7 +40,7 @@ _EXPORTS = {
     "modeling.metrics.coco_evaluator": ["CocoEvaluator"],
     "modeling.metrics.evaluator": ["Arrays", "Evaluator"],
     "modeling.ops": ["anchors", "assignment", "boxes", "nms"],
-    "modeling.restoration": ["ClassAxis"],
+    "modeling.weights.restoration": ["ClassAxis"],
     "modeling.retinanet": ["RetinaNet"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -52,12 +52,10 @@ if TYPE_CHECKING:
     from configs.section import Section as Section
     from configs.section import setting as setting
     from dataloader.pipeline import Examples as Examples
-    from detection.checking import Finding as Finding
-    from detection.checking import check as check
     from detection.errors import ExportError as ExportError
     from detection.errors import Interrupted as Interrupted
     from detection.errors import TrainingError as TrainingError
-    from detection.executor import Executor as Executor
+    from detection.evaluating.scoring import score as score
     from detection.exporting.export import export as export
     from detection.hooks.base import Hook as Hook
     from detection.hooks.triggers import Every as Every
@@ -66,10 +64,12 @@ if TYPE_CHECKING:
     from detection.predicting.predictor import Predictor as Predictor
     from detection.predicting.predictor import load as load
     from detection.reporting.report import report as report
-    from detection.scoring import score as score
     from detection.settings import load_params as load_params
-    from detection.training import Run as Run
-    from detection.training import train as train
+    from detection.training.executor import Executor as Executor
+    from detection.training.model_check import Finding as Finding
+    from detection.training.model_check import check as check
+    from detection.training.train import Run as Run
+    from detection.training.train import train as train
     from modeling import losses as losses
     from modeling.architecture.backbones import build_backbone as build_backbone
     from modeling.architecture.backbones import build_neck as build_neck
@@ -91,8 +91,8 @@ if TYPE_CHECKING:
     from modeling.ops import assignment as assignment
     from modeling.ops import boxes as boxes
     from modeling.ops import nms as nms
-    from modeling.restoration import ClassAxis as ClassAxis
     from modeling.retinanet import RetinaNet as RetinaNet
+    from modeling.weights.restoration import ClassAxis as ClassAxis
 
 
 def __getattr__(name: str) -> object:

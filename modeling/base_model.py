@@ -16,8 +16,9 @@ from configs.errors import InputError, some_of
 from configs.legacy import translate
 from configs.schema import Params
 from configs.validation import validate
-from modeling import learning_rates, legacy, optimizers, restoration
+from modeling import learning_rates, optimizers
 from modeling.metrics.evaluator import Evaluator
+from modeling.weights import legacy_names, restoration
 
 TRAIN, EVAL, PREDICT = "train", "eval", "predict"
 
@@ -151,7 +152,9 @@ class Model(abc.ABC):
         found = [each for each in variables if re.match(pattern, each.name)] or [
             each
             for each in variables
-            if any(re.match(pattern, f"{n}:0") for n in legacy.names_of(each.name, self.params))
+            if any(
+                re.match(pattern, f"{n}:0") for n in legacy_names.names_of(each.name, self.params)
+            )
         ]
         if not found:
             names = [variable.name for variable in variables]

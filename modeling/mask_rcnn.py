@@ -23,7 +23,7 @@ from modeling.ops import assignment, nms, sampling
 from modeling.ops import boxes as box_ops
 from modeling.ops.proposals import propose
 from modeling.ops.roi_align import crop_masks, roi_align
-from modeling.restoration import ClassAxis
+from modeling.weights.restoration import ClassAxis
 
 _DELTA_SCALE = (10.0, 10.0, 5.0, 5.0)  # brings the box head's targets to about unit variance
 _ANCHOR_STREAM, _REGION_STREAM = 1, 2

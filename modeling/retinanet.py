@@ -22,7 +22,7 @@ from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import anchors as anchor_ops
 from modeling.ops import assignment, box_bins, nms
 from modeling.ops import boxes as box_ops
-from modeling.restoration import ClassAxis
+from modeling.weights.restoration import ClassAxis
 
 
 class RetinaNet(Model):

@@ -16,7 +16,8 @@ from PIL import Image
 import detection
 from configs import recipes, reference
 from dataloader import video
-from detection import arguments, cli
+from detection import cli
+from detection.cli import arguments
 from tests.builders import ROOT, small_overrides
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import detection
-from detection import arguments, cli
+from detection import cli
+from detection.cli import arguments
 from tests.builders import ROOT, journal, stored_weights
 
 STORED = ROOT / "tests" / "stored"

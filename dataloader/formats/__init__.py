@@ -3,5 +3,5 @@
     def read(folder: Folder) -> DataSet | None
 
 It returns None where the folder holds nothing of its format, and leaves checking to
-`dataloader.checks`. Every module here is tried, so a new format touches no other file.
+`dataloader.label_repair`. Every module here is tried, so a new format touches no other file.
 """

@@ -10,7 +10,7 @@ from PIL import Image
 
 from configs.errors import InputError, blaming
 from configs.schema import Params
-from dataloader import audit, datasets, images, masks, problems, statistics
+from dataloader import dataset_warnings, datasets, images, masks, problems, statistics
 from dataloader.formats import coco, tfrecord
 from dataloader.records import DataSet, Record, Split
 from detection.predicting import drawing
@@ -28,7 +28,9 @@ def open_data(path: str, params: Params) -> DataSet:
     if split := next((each for name, each in _in_order(data) if each.records), None):
         size = params.input.output_size
         data.problems.extend(
-            audit.too_small(split, statistics.input_size(split) if size == "auto" else size)
+            dataset_warnings.too_small(
+                split, statistics.input_size(split) if size == "auto" else size
+            )
         )
     return data
 

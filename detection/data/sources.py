@@ -7,10 +7,11 @@ from configs.errors import InputError
 from configs.schema import Params
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Examples, Pipeline
-from detection import resolution, settings
+from detection import settings
 from detection.data.splits import Splits
+from detection.training import auto_settings
 from modeling.metrics.evaluator import Evaluation
-from modeling.model_folder import Manifest
+from modeling.weights.model_folder import Manifest
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Source:
 def of(params: Params, labelled: Splits | None) -> tuple[Params, Source]:
     """The labelled images, or else the model's own examples; and the settings that those decide."""
     source = _of_images(labelled, params) if labelled else _of_the_model(params)
-    return resolution.for_examples(params, len(source.train)), source
+    return auto_settings.for_examples(params, len(source.train)), source
 
 
 def _of_images(splits: Splits, params: Params) -> Source:

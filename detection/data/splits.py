@@ -17,7 +17,7 @@ from dataloader.folder import split_named
 from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
 from detection.data import classes
-from modeling.model_folder import Manifest
+from modeling.weights.model_folder import Manifest
 
 log = logging.getLogger("detection")
 

@@ -23,7 +23,7 @@ from detection.errors import ExportError
 from detection.exporting import comparison
 from detection.exporting.exported import Exported
 from detection.exporting.formats import FORMATS, Content, format_of
-from modeling import published
+from modeling.weights import published
 
 log = logging.getLogger("detection")
 PathLike = str | os.PathLike[str]

@@ -18,7 +18,7 @@ from modeling import detections
 from modeling.detections import Detections
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.metrics.evaluator import Evaluation
-from modeling.model_folder import Manifest
+from modeling.weights.model_folder import Manifest
 
 
 class Exported(Detector):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from detection.executor import Executor
 from detection.hooks.base import Hook
+from detection.training.executor import Executor
 from modeling.base_model import local
 
 

@@ -8,7 +8,7 @@ from detection.hooks.triggers import Trigger
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from detection.executor import Executor
+    from detection.training.executor import Executor
 
 
 class Hook:

@@ -8,14 +8,14 @@ from typing import Any
 
 from configs import training
 from dataloader.records import in_bulk
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.hooks.evaluate import Evaluate
 from detection.hooks.triggers import NewBest, NoGain
 from detection.storage import files
 from detection.storage.run_folder import METRICS, PREDICTIONS, SHOWN
-from modeling import model_folder
+from detection.training.executor import Executor
 from modeling.base_model import weights_of
+from modeling.weights import model_folder
 
 
 class KeepBest(Hook):

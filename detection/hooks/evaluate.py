@@ -4,11 +4,11 @@ import json
 import logging
 
 from dataloader.pipeline import Pipeline
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.hooks.triggers import Every, metric_of
 from detection.steps.eval_step import EvalStep
 from detection.storage import files
+from detection.training.executor import Executor
 from modeling.metrics.evaluator import Evaluation
 
 log = logging.getLogger("detection")

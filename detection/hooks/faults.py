@@ -6,9 +6,9 @@ import threading
 from typing import Any
 
 from detection.errors import TrainingError
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.storage.checkpoints import State
+from detection.training.executor import Executor
 
 log = logging.getLogger("detection")
 

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.hooks.triggers import Every
 from detection.storage import files
+from detection.training.executor import Executor
 
 
 class LogLosses(Hook):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.hooks.evaluate import Evaluate
 from detection.hooks.tensorboard import TensorBoard
 from detection.predicting import drawing
+from detection.training.executor import Executor
 from modeling import detections
 from modeling.metrics.evaluator import Arrays
 

@@ -8,8 +8,8 @@ from typing import Any
 import rich.progress
 
 from detection import terminal
-from detection.executor import Executor
 from detection.hooks.base import Hook
+from detection.training.executor import Executor
 
 log = logging.getLogger("detection")
 

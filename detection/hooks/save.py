@@ -1,8 +1,8 @@
 """Saves the run every so often."""
 
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.hooks.triggers import Every
+from detection.training.executor import Executor
 
 
 class Save(Hook):

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from detection.executor import Executor
 from detection.hooks.base import Hook
 from detection.hooks.triggers import Every
+from detection.training.executor import Executor
 
 log = logging.getLogger("detection")
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from configs import durations
 from configs.errors import InputError, some_of
-from detection.progress import Progress
+from detection.training.progress import Progress
 
 
 class Trigger(abc.ABC):

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from configs import durations, training
-from detection.executor import Executor
 from detection.hooks.base import Hook
+from detection.training.executor import Executor
 
 log = logging.getLogger("detection")
 

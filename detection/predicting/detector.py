@@ -22,7 +22,7 @@ from detection import terminal
 from detection.predicting import tiles
 from modeling.detections import DEFAULT_MIN_SCORE, Detections
 from modeling.metrics.evaluator import Evaluation
-from modeling.model_folder import Manifest
+from modeling.weights.model_folder import Manifest
 
 log = logging.getLogger("detection")
 

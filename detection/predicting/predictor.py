@@ -16,11 +16,12 @@ from detection import settings
 from detection.devices import hardware
 from detection.predicting.detector import Detector
 from detection.steps.eval_step import EvalStep
-from modeling import detections, published
+from modeling import detections
 from modeling.base_model import PREDICT, Model, Tensors, variables_by_name
 from modeling.detections import Detections
 from modeling.metrics.evaluator import Evaluation
-from modeling.model_folder import Manifest
+from modeling.weights import published
+from modeling.weights.model_folder import Manifest
 
 
 class Predictor(Detector):

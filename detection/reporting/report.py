@@ -25,7 +25,7 @@ from detection.data.splits import Splits
 from detection.reporting import charts, errors
 from detection.storage import files
 from detection.storage.run_folder import METRICS, PREDICTIONS, SHOWN, RunFolder
-from modeling import model_folder
+from modeling.weights import model_folder
 
 log = logging.getLogger("detection")
 

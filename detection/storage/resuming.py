@@ -6,11 +6,11 @@ from typing import Any
 from configs import recipes
 from configs.errors import InputError
 from configs.schema import Params
-from detection import resolution
 from detection.devices.team import Team
 from detection.storage import checkpoints
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
+from detection.training import auto_settings
 
 log = logging.getLogger("detection")
 
@@ -51,8 +51,8 @@ def pick(folder: RunFolder, resume_from: str | None) -> State | None:
 
 def inherit(params: Params, state: State) -> Params:
     """What was `auto` keeps the value that it got when the run began."""
-    keys = (*resolution.WEIGHT_KEYS, "resnet.flavor", "input.output_size")
-    return resolution.inherit(params, state.values["params"], keys)
+    keys = (*auto_settings.WEIGHT_KEYS, "resnet.flavor", "input.output_size")
+    return auto_settings.inherit(params, state.values["params"], keys)
 
 
 def changes(params: Params, data: dict[str, str], state: State, folder: RunFolder) -> list[str]:

@@ -14,8 +14,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detection
-from detection import cli, resolution
+from detection import cli
 from detection.data import splits
+from detection.training import auto_settings
 from tests.builders import (
     NAMES,
     ROOT,
@@ -227,7 +228,7 @@ def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_
     for number in (1, 2):
         Image.new("RGB", image[::-1]).save(tmp_path / f"{number}.png")
     found, params = splits.read(detection.load_params("retinanet.yaml"), path)
-    params = resolution.from_data(params, found.train)
+    params = auto_settings.from_data(params, found.train)
     assert params.input.output_size == size
     assert (params.architecture.min_level, params.architecture.max_level) == levels
     assert (params.input.max_num_instances, params.postprocess.max_total_size) == (150, 300)
@@ -240,7 +241,7 @@ def test_the_object_limit_makes_room_for_mosaics(objects, mosaic, limit, tmp_pat
     path = write_coco(tmp_path / "a.json", [[[0, 0, 9, 9]] * objects] * 2)
     params = detection.load_params("retinanet.yaml", [f"input.aug_mosaic={mosaic}"])
     found, params = splits.read(params, path)
-    assert resolution.from_data(params, found.train).input.max_num_instances == limit
+    assert auto_settings.from_data(params, found.train).input.max_num_instances == limit
 
 
 def test_a_limit_that_would_drop_objects_is_warned_of(tmp_path, caplog):
@@ -248,7 +249,7 @@ def test_a_limit_that_would_drop_objects_is_warned_of(tmp_path, caplog):
     found, params = splits.read(
         detection.load_params("retinanet_r50_coco.yaml", ["train.batch_size=2"]), path
     )
-    resolution.from_data(params, found.train)
+    auto_settings.from_data(params, found.train)
     for key in ("input.max_num_instances", "postprocess.max_total_size"):
         assert key in caplog.text
     assert "1 of the training images are held out" in caplog.text

@@ -201,7 +201,7 @@ def workers(folder, overrides, data, by_flags=True, slowed=False):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         hosts = [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]
     program = (
-        "import sys, time, detection.cli; from detection.executor import Executor as E; s = E.step;"
+        "import sys, time, detection.cli; from detection import Executor as E; s = E.step;"
         f"E.step = lambda *a: time.sleep({0.2 * slowed}) or s(*a);"
         "from dataloader import tfrecord_index as I; w = I._without_pixels;"
         "I._without_pixels = lambda file: print('scanning', file, file=sys.stderr) or w(file);"

@@ -15,10 +15,10 @@ from official.legacy.detection.ops import roi_ops
 
 import detection
 from detection import InputError, cli
-from modeling import legacy
 from modeling.architecture.layers import normalize
 from modeling.ops import anchors as anchor_ops
 from modeling.ops.proposals import propose
+from modeling.weights import legacy_names
 from tests.builders import TOY, assert_same_weights, batch, flags, journal, resolved, toy
 
 SIZE = (128, 128)
@@ -216,7 +216,7 @@ def test_a_tensorflow_1_resnet_gives_the_legacy_features_and_freezes_alike(depth
     if depth == 50:
         assert {name.split("/")[1] for name in frozen} == {"stem", "stage1"}
         assert (
-            legacy.names_of("backbone/stage1/block1/conv3/kernel:0", model.params)[0]
+            legacy_names.names_of("backbone/stage1/block1/conv3/kernel:0", model.params)[0]
             == "resnet50/conv2d_7/kernel"
         )
 

@@ -15,7 +15,7 @@ from detection import cli
 from detection.predicting import drawing, lettering, outputs
 from detection.predicting.detector import Detector
 from modeling import detections
-from modeling.model_folder import Manifest
+from modeling.weights.model_folder import Manifest
 
 
 class Blobs(Detector):

@@ -117,7 +117,7 @@ def test_the_real_models_resume_bit_for_bit(recipe, shapes, tmp_path):
 
 def test_a_process_exits_by_its_signal_and_goes_on_after_a_kill(unbroken, shapes, tmp_path):
     slowed = (
-        "import sys, time, detection.cli; from detection.executor import Executor as E; s = E.step;"
+        "import sys, time, detection.cli; from detection import Executor as E; s = E.step;"
         "E.step = lambda *a: time.sleep(0.15) or s(*a); sys.exit(detection.cli.main())"
     )
     arguments = ["train", "--config", "retinanet.yaml", "--data", shapes, "--model_dir", tmp_path]

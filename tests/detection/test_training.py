@@ -15,7 +15,7 @@ import tensorflow as tf
 import detection
 from detection import InputError, TrainingError
 from detection.hooks.triggers import Every
-from detection.progress import Progress
+from detection.training.progress import Progress
 from tests.builders import Toy, assert_same_weights, journal, small, stored_weights, toy
 
 PLAIN_SGD = ["train.optimizer.type=sgd", "train.learning_rate={type: constant, warmup_steps: 0}"]

@@ -9,9 +9,9 @@ import tensorflow as tf
 from scipy.optimize import linear_sum_assignment
 
 import detection
-from modeling import hub, published
 from modeling.architecture import transformer
 from modeling.ops import hungarian
+from modeling.weights import hub, published
 from tests.builders import batch, resolved, small, write_coco
 
 PUBLISHED = "hf://facebook/detr-resnet-50"

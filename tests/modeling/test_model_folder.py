@@ -3,7 +3,7 @@ import json
 import pytest
 
 from configs.errors import InputError
-from modeling import model_folder
+from modeling.weights import model_folder
 
 
 def find_with(folder, **changes):

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from configs.errors import InputError
 from configs.schema import Params, is_url
 from dataloader import demo, tfrecord_index
-from detection import resolution, settings, terminal
+from detection import settings, terminal
 from detection.data import splits
 from detection.devices.team import Team
 from detection.reporting import report
 from detection.storage import resuming
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
+from detection.training import auto_settings
 
 if TYPE_CHECKING:
     from detection.hooks.base import Hook
@@ -66,13 +67,15 @@ def train(
             labelled, params = splits.read(params, demo.draw(folder.demo_data))
         team.join(params)
         state = team.chiefs_state(state)
-        params = resuming.inherit(params, state) if state else resolution.from_start_weights(params)
-        params = resolution.from_data(params, labelled.train) if labelled else params
+        params = (
+            resuming.inherit(params, state) if state else auto_settings.from_start_weights(params)
+        )
+        params = auto_settings.from_data(params, labelled.train) if labelled else params
         folder.name = team.chiefs(folder.name)
         params = params.replace({"model_dir": folder.name})
 
-        from detection.assembly import Assembly
         from detection.data import sources
+        from detection.training.assembly import Assembly
 
         params, source = sources.of(params, labelled)
         assembly = Assembly(params, source, folder, state, team)

@@ -7,14 +7,15 @@ import sys
 from collections.abc import Sequence
 
 from configs.errors import InputError
-from detection.arguments import build_parser
+from detection.cli.arguments import build_parser
 from detection.errors import ExportError, Interrupted, TrainingError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
 
-    from detection import commands, terminal
+    from detection import terminal
+    from detection.cli import commands
 
     terminal.show_messages()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not fit the locale

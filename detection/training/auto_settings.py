@@ -9,10 +9,10 @@ import numpy as np
 from configs import durations
 from configs.errors import InputError
 from configs.schema import Params
-from dataloader import audit, problems, statistics
+from dataloader import dataset_warnings, problems, statistics
 from dataloader.records import Split
-from modeling import published
 from modeling.metrics.coco import fitting_limit
+from modeling.weights import published
 
 log = logging.getLogger("detection")
 
@@ -118,7 +118,7 @@ def _fill(params: Params, found: dict[str, Any]) -> Params:
 
 
 def _check_fit(params: Params, train: Split, busiest: int) -> None:
-    for line in problems.summarise(audit.too_small(train, params.input.size)):
+    for line in problems.summarise(dataset_warnings.too_small(train, params.input.size)):
         log.warning(line)
     for key, advice in params.object_limits().items():
         limit = int(params.flattened()[key])

@@ -12,12 +12,13 @@ from pydantic_core import to_json
 from configs import recipes, validation
 from configs.errors import InputError
 from configs.schema import Data, Params
-from detection import arguments, settings, terminal
+from detection import settings, terminal
+from detection.cli import arguments
 from detection.storage import files
 
 if TYPE_CHECKING:
     from detection.predicting.detector import Detector
-    from detection.training import Run
+    from detection.training.train import Run
 
 log = logging.getLogger("detection")
 
@@ -25,13 +26,13 @@ log = logging.getLogger("detection")
 def run_train(args: Namespace) -> None:
     params = settings.load_params(*arguments.recipe_and_overrides(args))
 
-    from detection import training
+    from detection.training.train import train, with_arguments
 
     if args.mode != "train":
         places = args.data, args.val_data, args.images, args.model_dir
-        _evaluate_checkpoints(training.with_arguments(params, *places, None), args)
+        _evaluate_checkpoints(with_arguments(params, *places, None), args)
         return
-    run = training.train(
+    run = train(
         params,
         args.data,
         args.model_dir,
@@ -64,11 +65,11 @@ def _closing_summary(run: "Run") -> str:
 
 
 def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
-    from detection import following
+    from detection.evaluating import legacy_evaluation
 
-    results = following.follow(params)
+    results = legacy_evaluation.follow(params)
     if args.mode == "eval_once":
-        results = iter([following.evaluate_once(params, args.checkpoint_path)])
+        results = iter([legacy_evaluation.evaluate_once(params, args.checkpoint_path)])
     for metrics in results:
         heading = f"Step {metrics['step']}\n" if "step" in metrics else ""
         terminal.say(f"{heading}{terminal.metrics_table(metrics)}\n")
@@ -94,7 +95,7 @@ def run_eval(args: Namespace) -> None:
     from detection.data import splits
     from detection.exporting.exported import Exported
     from detection.exporting.formats import format_of
-    from modeling import published
+    from modeling.weights import published
 
     format_ = format_of(args.model)
     exported = Exported(Path(args.model), format_) if format_ else None
@@ -117,7 +118,7 @@ def run_eval(args: Namespace) -> None:
 
 
 def run_score(args: Namespace) -> None:
-    from detection.scoring import score
+    from detection.evaluating.scoring import score
 
     _print_metrics(score(args.truth, args.results), args.json)
 
@@ -125,7 +126,7 @@ def run_score(args: Namespace) -> None:
 def run_predict(args: Namespace) -> None:
     from detection.exporting.formats import format_of
     from detection.predicting import detector, outputs
-    from modeling import published
+    from modeling.weights import published
 
     out, to_coco = (Path(each) if each else None for each in (args.out, args.to_coco))
     if not out and not to_coco:
@@ -167,7 +168,7 @@ def run_report(args: Namespace) -> None:
 def run_check(args: Namespace) -> int:
     params = settings.load_params(args.config, args.overrides)
 
-    from detection.checking import findings
+    from detection.training.model_check import findings
 
     faults = 0
     for finding in findings(params, args.data):

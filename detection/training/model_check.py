@@ -16,15 +16,16 @@ from configs.schema import Params
 from dataloader import demo
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
-from detection import resolution, settings, terminal
+from detection import settings, terminal
 from detection.data import sources, splits
 from detection.predicting.predictor import open_model
 from detection.steps.train_step import TrainStep
 from detection.storage import files
-from modeling import model_folder
+from detection.training import auto_settings
 from modeling.base_model import PREDICT, TRAIN, Model, Tensors, weights_of
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.metrics.evaluator import Metrics
+from modeling.weights import model_folder
 
 _STEPS, _STEPS_BETWEEN_LOOKS = 300, 10
 _PREDICTION_KEYS = ("images", "image_size", "scale")
@@ -239,16 +240,16 @@ def _prepared(
             )
         path = params.data.path or demo.draw(scratch, images={"train": 12, "val": 6})
         labelled, params = splits.read(params, path)
-    params = resolution.from_start_weights(params)
+    params = auto_settings.from_start_weights(params)
     params, source = sources.of(
-        resolution.from_data(params, labelled.train) if labelled else params, labelled
+        auto_settings.from_data(params, labelled.train) if labelled else params, labelled
     )
     if labelled:  # the batch is all there is, so that it is scored alone
         two = labelled.train.with_records(
             [each for each in labelled.train.records if each.objects][:2]
         )
         source = replace(source, train=LabelledImages(two, params))
-    return resolution.with_lengths(params, _STEPS), source
+    return auto_settings.with_lengths(params, _STEPS), source
 
 
 @tf.autograph.experimental.do_not_convert
@@ -270,7 +271,7 @@ def _explained(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)
     ours = [
-        str(Path(__file__).parents[1] / name) for name in ("detection", "modeling", "dataloader")
+        str(Path(__file__).parents[2] / name) for name in ("detection", "modeling", "dataloader")
     ]
     libraries = (*ours, str(Path(tf.__file__).parents[1]), os.path.dirname(os.__file__), "<")
     frames = traceback.extract_tb(error.__traceback__)

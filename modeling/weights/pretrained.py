@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from configs.errors import InputError, blaming
 from configs.schema import Params
-from modeling import hub, published, pytorch_names
+from modeling.weights import hub, published, pytorch_names
 
 _WAYS_OUT = (
     "Give a file with --set train.checkpoint.path=FILE, or train from scratch with "

@@ -18,7 +18,7 @@ import safetensors.numpy
 from configs import recipes, yaml_text
 from configs.errors import InputError, blaming, some_of
 from configs.schema import Params, is_url
-from modeling import hub
+from modeling.weights import hub
 
 FORMAT_VERSION = 1
 WEIGHTS, SETTINGS, MANIFEST = "weights.safetensors", "params.yaml", "model.json"

@@ -11,10 +11,10 @@ from pathlib import Path
 from configs import durations
 from configs.schema import Params
 from dataloader.pipeline import Pipeline
-from detection import resolution
-from detection.executor import Executor
 from detection.steps.eval_step import EvalStep
 from detection.storage.checkpoints import Checkpoints
+from detection.training import auto_settings
+from detection.training.executor import Executor
 
 log = logging.getLogger("detection")
 
@@ -53,7 +53,7 @@ def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> P
                 return int(budget / 60 / amount)
             return (steps - 1) // int(amount) if amount else 0
 
-        lengths = resolution.with_lengths(params, steps)
+        lengths = auto_settings.with_lengths(params, steps)
         evaluations = times_due(lengths.eval.every)
         # Most evaluations find a new best, and write a checkpoint and two copies of the model.
         extra = evaluations * (evaluation + 1.5 * save) + bool(evaluations) * first_evaluation
@@ -62,7 +62,7 @@ def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> P
     steps = max(1, bisect.bisect(range(1, int(budget / step) + 3), budget, key=seconds))
     steps = int(trial.team.chiefs(steps))
     log.info("At %.2f s a step, %s make %d steps.", step, params.train.total_steps, steps)
-    return resolution.with_lengths(params, steps)
+    return auto_settings.with_lengths(params, steps)
 
 
 def _time_evaluation(trial: Executor, pipelines: list[Pipeline]) -> tuple[float, float]:

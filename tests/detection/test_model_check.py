@@ -6,7 +6,8 @@ import tensorflow as tf
 import tf_keras
 
 import detection
-from detection import checking, cli
+from detection import cli
+from detection.training import model_check
 from tests.builders import TOY, Toy, flags, small, toy
 
 
@@ -100,7 +101,7 @@ def test_a_fault_is_named_in_the_authors_terms(kind, check, advice):
 
 
 def test_boxes_in_the_wrong_order_are_noticed(monkeypatch):
-    monkeypatch.setattr(checking, "_STEPS", 80)
+    monkeypatch.setattr(model_check, "_STEPS", 80)
     rate = "train.learning_rate.init_learning_rate=5e-3"
     (fault,) = detection.check(small("retinanet.yaml", f"type={__name__}:Transposed", rate))
     assert "y0 x0 y1 x1" in fault.fault

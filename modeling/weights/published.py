@@ -13,8 +13,8 @@ import safetensors.numpy
 
 from configs import recipes
 from configs.errors import InputError, blaming
-from modeling import hub, model_folder, pytorch_names
-from modeling.model_folder import Manifest, ModelFolder
+from modeling.weights import hub, model_folder, pytorch_names
+from modeling.weights.model_folder import Manifest, ModelFolder
 
 _CONFIG, _WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 _DAMAGED = "Give a DETR as `transformers` saves it."

@@ -11,15 +11,16 @@ import numpy as np
 from configs import recipes
 from configs.errors import InputError, some_of
 from configs.schema import Params, is_url
-from detection import resolution, settings
+from detection import settings
 from detection.data import splits
 from detection.devices import hardware
 from detection.predicting.predictor import Predictor, with_weights
 from detection.storage import buckets, checkpoints, files
 from detection.storage.run_folder import RunFolder
-from modeling import model_folder
+from detection.training import auto_settings
 from modeling.base_model import weights_of
 from modeling.metrics.evaluator import Metrics
+from modeling.weights import model_folder
 
 log = logging.getLogger("detection")
 
@@ -107,7 +108,7 @@ def _score_legacy(params: Params, path: str) -> Metrics:
         {"data.val_path": data, "train.checkpoint": whole, "strategy_type": "off"}
     )
     found, params = splits.read(params, data)
-    params = hardware.resolve(resolution.from_data(params, found.train))
+    params = hardware.resolve(auto_settings.from_data(params, found.train))
     model = settings.model_class(params.type)(params)
     if missing := model.make_restore_checkpoint_fn()(model.network).missing:
         raise InputError(

@@ -8,11 +8,10 @@ from configs.errors import some_of
 from configs.schema import Params
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
-from detection import resolution, settings, timing
+from detection import settings
 from detection.data.sources import Source
 from detection.devices import hardware
 from detection.devices.team import Team
-from detection.executor import Executor
 from detection.hooks.average import MovingAverage
 from detection.hooks.base import Hook
 from detection.hooks.best import EarlyStopping, KeepBest
@@ -27,8 +26,10 @@ from detection.hooks.unfreeze import Unfreeze
 from detection.storage import resuming
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
+from detection.training import auto_settings, timing
+from detection.training.executor import Executor
 from modeling.base_model import TRAIN, Model
-from modeling.restoration import Report
+from modeling.weights.restoration import Report
 
 log = logging.getLogger("detection")
 
@@ -50,16 +51,16 @@ class Assembly:
         self._on_images = isinstance(source.train, LabelledImages)
         self._evaluated = {name: Pipeline(each) for name, each in source.evaluated.items()}
         self._asked_length = params.train.total_steps
-        steps = resolution.length_in_steps(params)
+        steps = auto_settings.length_in_steps(params)
         if isinstance(steps, int):
-            self.params = resolution.with_lengths(params, steps)
+            self.params = auto_settings.with_lengths(params, steps)
         elif state and state.values["asked_length"] == steps:  # the trial's findings stand
             earlier = state.values["params"]
             if durations.parse(params.eval.every).unit == "%":
                 params = params.replace({"eval.every": earlier["eval"]["every"]})
-            self.params = resolution.with_lengths(params, earlier["train"]["total_steps"])
+            self.params = auto_settings.with_lengths(params, earlier["train"]["total_steps"])
         else:
-            model, _ = self._model(resolution.with_lengths(params, 10**6), quiet=True)
+            model, _ = self._model(auto_settings.with_lengths(params, 10**6), quiet=True)
             pipeline = Pipeline(source.train, params.seed)
             trial = Executor(model, self._strategy, pipeline, [], folder, team)
             self.params = timing.fit_to_time(params, trial, list(self._evaluated.values()))

@@ -12,7 +12,7 @@ import tf_keras
 
 from configs.errors import InputError, some_of
 from configs.schema import Params
-from modeling import legacy, weight_sources
+from modeling.weights import legacy_names, pretrained
 
 log = logging.getLogger("detection")
 
@@ -38,7 +38,7 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
     settings = params.train.checkpoint
     if not settings.path:
         return Report(missing=[variable.name for variable in network.variables])
-    weights = weight_sources.read(params)
+    weights = pretrained.read(params)
     by_ending = defaultdict(list)
     for name, array in weights.arrays:
         parts = name.removesuffix(":0").split("/")
@@ -50,7 +50,7 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
     report, assignments = Report(), []
     for variable in network.variables:
         name = variable.name.removesuffix(":0")
-        names = [name, *(legacy.names_of(name, params) if from_legacy else [])]
+        names = [name, *(legacy_names.names_of(name, params) if from_legacy else [])]
         matches = next(
             filter(None, (by_ending.get(each.removeprefix(prefix)) for each in names)), []
         )
@@ -79,15 +79,15 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
     return report
 
 
-def _is_legacy(weights: weight_sources.Weights, params: Params) -> bool:
+def _is_legacy(weights: pretrained.Weights, params: Params) -> bool:
     names = [name for name, _ in weights.arrays]
-    if params.architecture.backbone != "resnet" or not legacy.is_checkpoint(names):
+    if params.architecture.backbone != "resnet" or not legacy_names.is_checkpoint(names):
         return False
     if params.type in ("retinanet", "mask_rcnn") and params.resnet_flavor != "legacy":
         raise InputError(
             f"{weights.origin} holds a legacy ResNet, which needs resnet.flavor: legacy."
         )
-    if legacy.has_roi_heads(names):
+    if legacy_names.has_roi_heads(names):
         log.warning(
             "The box and mask heads of %s are left out and must be trained again: the legacy "
             "RoIAlign, which they were trained on, samples half a stride off.",
@@ -123,7 +123,7 @@ def _realigned(
     return result.reshape(fresh.shape)
 
 
-def _refuse_the_vacuous(report: Report, weights: weight_sources.Weights, skip: str | None) -> None:
+def _refuse_the_vacuous(report: Report, weights: pretrained.Weights, skip: str | None) -> None:
     if skip and not report.skipped:
         raise InputError(
             f"train.checkpoint.skip_checkpoint_variables: '{skip}' matches no variable. It is "
@@ -139,7 +139,7 @@ def _refuse_the_vacuous(report: Report, weights: weight_sources.Weights, skip: s
 
 def _tell(
     report: Report,
-    weights: weight_sources.Weights,
+    weights: pretrained.Weights,
     params: Params,
     class_layers: dict[str, ClassAxis],
 ) -> None:

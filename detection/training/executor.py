@@ -19,10 +19,10 @@ from detection.devices import hardware
 from detection.devices.team import Team
 from detection.errors import Interrupted, TrainingError
 from detection.hooks.base import Hook
-from detection.progress import Progress
 from detection.steps.train_step import Outcome, TrainStep
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
+from detection.training.progress import Progress
 from modeling.base_model import Model, local, variables_by_name
 from modeling.metrics.evaluator import Metrics
 

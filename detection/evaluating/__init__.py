@@ -1,0 +1,1 @@
+"""Evaluation outside a run: COCO result files, and the legacy evaluation modes."""

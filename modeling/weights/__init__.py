@@ -1,0 +1,1 @@
+"""Weights on disk: our model folders, pretrained checkpoints, and restoring from them."""
