@@ -4,12 +4,11 @@ Every legacy key works, is refused by name, or is reported as having no effect.
 """
 
 import copy
-import logging
 from typing import Any
 
 from configs.errors import InputError
+from configs.messages import log
 
-log = logging.getLogger("detection")
 Tree = dict[str, Any]
 
 _PARSERS = ("retinanet_parser", "maskrcnn_parser")

@@ -1,6 +1,5 @@
 """A split's records as a detector's examples: decoded, augmented, resized and padded."""
 
-import logging
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from configs.errors import InputError, blaming
+from configs.messages import log
 from configs.schema import Input, Params
 from configs.section import resolved
 from dataloader import images, masks, problems, resize
@@ -17,8 +17,6 @@ from dataloader.augmentation import Scene, augment
 from dataloader.formats import coco
 from dataloader.pipeline import Arrays, Batch, Examples
 from dataloader.records import Record, Split
-
-log = logging.getLogger("detection")
 
 
 class LabelledImages(Examples):

@@ -1,14 +1,12 @@
 """The kinds of fault that a data set can have, and what is done and said about each."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from configs.errors import InputError
+from configs.messages import log
 from dataloader.records import DataSet, Problem
-
-log = logging.getLogger("detection")
 
 # Past this share of the images or objects, the cause is the data's layout and not a stray file.
 LARGE_SHARE = 0.25

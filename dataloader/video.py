@@ -1,7 +1,6 @@
 """Reads and writes video files, frame by frame."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,8 +8,7 @@ import cv2
 import numpy as np
 
 from configs.errors import InputError
-
-log = logging.getLogger("detection")
+from configs.messages import log
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 _USUAL_RATE = 25.0

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import rich.console
 import rich.progress
 
+from configs.messages import log
+
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15
 
@@ -38,7 +40,6 @@ class _Messages(logging.Handler):
 
 def show_messages() -> None:
     """Prints what goes to the logger `detection`, unless the user has given it a handler."""
-    log = logging.getLogger("detection")
     if not log.handlers:
         log.addHandler(_Messages())
         log.setLevel(log.level or logging.INFO)
@@ -59,7 +60,7 @@ def counting(items: Iterable[T], total: int, noun: str) -> Iterator[T]:
         yield item
         if time.monotonic() > printed_at + SECONDS_BETWEEN_LINES:
             printed_at = time.monotonic()
-            logging.getLogger("detection").info("%d/%s %s", done, total or "?", noun)
+            log.info("%d/%s %s", done, total or "?", noun)
 
 
 def metrics_table(metrics: dict[str, Any]) -> str:

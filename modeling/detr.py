@@ -16,8 +16,7 @@ from modeling.architecture.layers import Conv, Network, normalize
 from modeling.architecture.transformer import Linear
 from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.ops import boxes as box_ops
-from modeling.ops import hungarian
+from modeling.ops import boxes as box_ops, hungarian
 from modeling.weights.restoration import ClassAxis
 
 _HIDDEN = -1e4  # as a logit of attention; it fits float16

@@ -2,8 +2,7 @@
 
 import tensorflow as tf
 
-from modeling.ops import box_bins
-from modeling.ops import boxes as box_ops
+from modeling.ops import box_bins, boxes as box_ops
 
 
 def focal(logits: tf.Tensor, targets: tf.Tensor, alpha: float, gamma: float) -> tf.Tensor:

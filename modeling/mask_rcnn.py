@@ -18,9 +18,7 @@ from modeling.architecture.layers import Features, Network, normalize
 from modeling.architecture.roi_heads import BoxHead, MaskHead
 from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.ops import anchors as anchor_ops
-from modeling.ops import assignment, nms, sampling
-from modeling.ops import boxes as box_ops
+from modeling.ops import anchors as anchor_ops, assignment, boxes as box_ops, nms, sampling
 from modeling.ops.proposals import propose
 from modeling.ops.roi_align import crop_masks, roi_align
 from modeling.weights.restoration import ClassAxis

@@ -19,9 +19,7 @@ from modeling.architecture.dense_head import DenseHead, by_anchor
 from modeling.architecture.layers import Network, normalize
 from modeling.base_model import TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.ops import anchors as anchor_ops
-from modeling.ops import assignment, box_bins, nms
-from modeling.ops import boxes as box_ops
+from modeling.ops import anchors as anchor_ops, assignment, box_bins, boxes as box_ops, nms
 from modeling.weights.restoration import ClassAxis
 
 

@@ -1,7 +1,6 @@
 """What each command does. Each checks its input before it imports what is slow to load."""
 
 import json
-import logging
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -19,8 +18,6 @@ from detection.storage import files
 if TYPE_CHECKING:
     from detection.predicting.detector import Detector
     from detection.training.train import Run
-
-log = logging.getLogger("detection")
 
 
 def run_train(args: Namespace) -> None:

@@ -1,13 +1,10 @@
 """Decides the model's classes from the settings and the data."""
 
-import logging
-
 from configs.errors import InputError, some_of
+from configs.messages import log
 from configs.schema import Params
 from dataloader import datasets
 from dataloader.records import Id, Split
-
-log = logging.getLogger("detection")
 
 
 def choose(params: Params, train: Split, val: Split, path: object) -> tuple[Params, Split]:

@@ -1,6 +1,5 @@
 """`detection inspect`: what a data set holds and what is wrong with it; and conversions."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from configs.errors import InputError, blaming
+from configs.messages import log
 from configs.schema import Params
 from dataloader import dataset_warnings, datasets, images, masks, problems, statistics
 from dataloader.formats import coco, tfrecord
@@ -16,8 +16,6 @@ from dataloader.records import DataSet, Record, Split
 from detection.predicting import drawing
 from detection.storage import files
 from modeling.detections import Detections
-
-log = logging.getLogger("detection")
 
 _SHEET_COLUMNS, _SHEET_ROWS, _CELL = 4, 3, 400
 

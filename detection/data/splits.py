@@ -1,7 +1,6 @@
 """The labelled images of a run: which train, which validate, and under which classes."""
 
 import hashlib
-import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from configs.errors import InputError, some_of
+from configs.messages import log
 from configs.schema import Data, Params, is_url
 from dataloader import datasets, problems, statistics
 from dataloader.folder import split_named
@@ -18,8 +18,6 @@ from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
 from detection.data import classes
 from modeling.weights.model_folder import Manifest
-
-log = logging.getLogger("detection")
 
 
 @dataclass(frozen=True)

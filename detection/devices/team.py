@@ -6,7 +6,6 @@ settled here, by all at the same point of their loops. Only the chief touches th
 
 import contextlib
 import json
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,14 +14,13 @@ import numpy as np
 import safetensors.numpy
 
 from configs.errors import InputError, blaming
+from configs.messages import log
 from configs.schema import Params
 from detection.errors import TrainingError
 from detection.storage.checkpoints import State
 
 if TYPE_CHECKING:
     import tensorflow as tf
-
-log = logging.getLogger("detection")
 
 
 class Team:

@@ -1,6 +1,5 @@
 """The legacy modes `eval_once` and `eval`: scores checkpoints in a process of its own."""
 
-import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import numpy as np
 
 from configs import recipes
 from configs.errors import InputError, some_of
+from configs.messages import log
 from configs.schema import Params, is_url
 from detection import settings
 from detection.data import splits
@@ -21,8 +21,6 @@ from detection.training import auto_settings
 from modeling.base_model import weights_of
 from modeling.metrics.evaluator import Metrics
 from modeling.weights import model_folder
-
-log = logging.getLogger("detection")
 
 
 def evaluate_once(params: Params, path: str | None) -> Metrics:

@@ -1,18 +1,16 @@
 """Scores any COCO result file, without TensorFlow."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from configs.errors import InputError, blaming, some_of
+from configs.messages import log
 from dataloader import masks
 from dataloader.formats import coco
 from dataloader.records import in_bulk
 from modeling.metrics import coco as coco_metrics
 from modeling.metrics.evaluator import Metrics
-
-log = logging.getLogger("detection")
 
 
 @in_bulk()

@@ -1,7 +1,6 @@
 """`detection.export`: writes a file, runs it, and keeps it only if it detects as the model does."""
 
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -13,6 +12,7 @@ import cv2
 import numpy as np
 
 from configs.errors import InputError, blaming
+from configs.messages import log
 from configs.schema import Data
 from dataloader import datasets, demo, images
 from dataloader.folder import files_under
@@ -25,7 +25,6 @@ from detection.exporting.exported import Exported
 from detection.exporting.formats import FORMATS, Content, format_of
 from modeling.weights import published
 
-log = logging.getLogger("detection")
 PathLike = str | os.PathLike[str]
 
 _TO_CALIBRATE, _TO_COMPARE = 48, 6  # images

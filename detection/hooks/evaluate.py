@@ -1,8 +1,8 @@
 """Evaluates the model on each named set."""
 
 import json
-import logging
 
+from configs.messages import log
 from dataloader.pipeline import Pipeline
 from detection.hooks.base import Hook
 from detection.hooks.triggers import Every, metric_of
@@ -10,8 +10,6 @@ from detection.steps.eval_step import EvalStep
 from detection.storage import files
 from detection.training.executor import Executor
 from modeling.metrics.evaluator import Evaluation
-
-log = logging.getLogger("detection")
 
 
 class Evaluate(Hook):

@@ -1,16 +1,14 @@
 """Keeps a run alive through bad batches, and whole through signals."""
 
-import logging
 import signal
 import threading
 from typing import Any
 
+from configs.messages import log
 from detection.errors import TrainingError
 from detection.hooks.base import Hook
 from detection.storage.checkpoints import State
 from detection.training.executor import Executor
-
-log = logging.getLogger("detection")
 
 _SKIPS_BEFORE_REWIND = 5
 _MOST_REWINDS = 3  # without getting further than before

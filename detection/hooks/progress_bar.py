@@ -1,17 +1,15 @@
 """Shows how the run is going: a bar on a terminal, and plain lines elsewhere."""
 
 import datetime
-import logging
 import math
 from typing import Any
 
 import rich.progress
 
+from configs.messages import log
 from detection import terminal
 from detection.hooks.base import Hook
 from detection.training.executor import Executor
-
-log = logging.getLogger("detection")
 
 
 class ProgressBar(Hook):

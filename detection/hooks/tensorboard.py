@@ -1,7 +1,6 @@
 """Summaries for TensorBoard. One that fails gives a warning, and never ends the run."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from configs.messages import log
 from detection.hooks.base import Hook
 from detection.hooks.triggers import Every
 from detection.training.executor import Executor
-
-log = logging.getLogger("detection")
 
 
 @contextlib.contextmanager

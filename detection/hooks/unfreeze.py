@@ -1,13 +1,11 @@
 """Lets frozen variables start to train partway through the run."""
 
-import logging
 from collections.abc import Sequence
 
 from configs import durations, training
+from configs.messages import log
 from detection.hooks.base import Hook
 from detection.training.executor import Executor
-
-log = logging.getLogger("detection")
 
 
 class Unfreeze(Hook):

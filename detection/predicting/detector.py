@@ -2,7 +2,6 @@
 
 import abc
 import itertools
-import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from configs.errors import InputError, some_of
+from configs.messages import log
 from dataloader import datasets, images
 from dataloader.folder import files_under
 from dataloader.records import Split
@@ -23,8 +23,6 @@ from detection.predicting import tiles
 from modeling.detections import DEFAULT_MIN_SCORE, Detections
 from modeling.metrics.evaluator import Evaluation
 from modeling.weights.model_folder import Manifest
-
-log = logging.getLogger("detection")
 
 Picture: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
 Tile: TypeAlias = bool | int

@@ -3,12 +3,11 @@
 import functools
 import importlib.metadata
 import itertools
-import logging
 from collections.abc import Iterator
 
 from PIL import Image, ImageDraw, ImageFont
 
-log = logging.getLogger("detection")
+from configs.messages import log
 
 # It has Latin, Greek, Cyrillic, Hebrew and Arabic. Pillow's own font lacks most accents.
 _FIRST_CHOICE = str(

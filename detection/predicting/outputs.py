@@ -1,7 +1,6 @@
 """`detection predict`: which files it takes, and the pictures, videos and JSON that it writes."""
 
 import contextlib
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from configs.errors import InputError
+from configs.messages import log
 from dataloader import images, video
 from dataloader.folder import files_under
 from detection import terminal
@@ -20,8 +20,6 @@ from detection.predicting.detector import Detector, Tile
 from detection.predicting.labels import Labels
 from detection.storage import files
 from modeling.detections import Detections
-
-log = logging.getLogger("detection")
 
 _LEAST_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
 _SUFFIXES = images.SUFFIXES + video.SUFFIXES

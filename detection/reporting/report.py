@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import json
-import logging
 import os
 import platform
 from pathlib import Path
@@ -14,6 +13,7 @@ import jinja2
 import detection
 from configs import recipes, validation, yaml_text
 from configs.errors import InputError, blaming
+from configs.messages import log
 from configs.schema import Data, Input, Params, is_url
 from configs.section import Section
 from configs.training import Eval
@@ -26,8 +26,6 @@ from detection.reporting import charts, errors
 from detection.storage import files
 from detection.storage.run_folder import METRICS, PREDICTIONS, SHOWN, RunFolder
 from modeling.weights import model_folder
-
-log = logging.getLogger("detection")
 
 _PACKAGES = "tensorflow", "tf_keras", "tf-models-official", "numpy", "hotcoco"
 _PAGES = jinja2.Environment(

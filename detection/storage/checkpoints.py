@@ -2,7 +2,6 @@
 
 import fnmatch
 import json
-import logging
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,8 @@ import safetensors
 import safetensors.numpy
 
 from configs.errors import InputError, some_of
+from configs.messages import log
 from detection.storage import files
-
-log = logging.getLogger("detection")
 
 FORMAT_VERSION = 1
 

@@ -1,6 +1,5 @@
 """Picks the checkpoint that a run goes on from, and refuses to go on with a different run."""
 
-import logging
 from typing import Any
 
 from configs import recipes
@@ -11,8 +10,6 @@ from detection.storage import checkpoints
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
 from detection.training import auto_settings
-
-log = logging.getLogger("detection")
 
 # Keys by their start. What concerns only where a run is computed is no difference at all.
 _PLACE = (

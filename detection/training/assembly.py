@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from configs import durations
 from configs.errors import some_of
+from configs.messages import log
 from configs.schema import Params
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
@@ -30,8 +31,6 @@ from detection.training import auto_settings, timing
 from detection.training.executor import Executor
 from modeling.base_model import TRAIN, Model
 from modeling.weights.restoration import Report
-
-log = logging.getLogger("detection")
 
 
 class Assembly:

@@ -1,6 +1,5 @@
 """Replaces the settings' `auto` with what the data calls for. Only training data has a say."""
 
-import logging
 import math
 from typing import Any
 
@@ -8,13 +7,12 @@ import numpy as np
 
 from configs import durations
 from configs.errors import InputError
+from configs.messages import log
 from configs.schema import Params
 from dataloader import dataset_warnings, problems, statistics
 from dataloader.records import Split
 from modeling.metrics.coco import fitting_limit
 from modeling.weights import published
-
-log = logging.getLogger("detection")
 
 # What the shapes and the meaning of trained weights depend on.
 WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")

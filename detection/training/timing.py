@@ -1,7 +1,6 @@
 """Turns a length in minutes into steps, by timing a trial that leaves no trace."""
 
 import bisect
-import logging
 import statistics
 import tempfile
 import time
@@ -9,14 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from configs import durations
+from configs.messages import log
 from configs.schema import Params
 from dataloader.pipeline import Pipeline
 from detection.steps.eval_step import EvalStep
 from detection.storage.checkpoints import Checkpoints
 from detection.training import auto_settings
 from detection.training.executor import Executor
-
-log = logging.getLogger("detection")
 
 
 def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> Params:

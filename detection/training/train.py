@@ -1,6 +1,5 @@
 """`detection.train`: from settings and a folder of labelled images to a trained model."""
 
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configs.errors import InputError
+from configs.messages import log
 from configs.schema import Params, is_url
 from dataloader import demo, tfrecord_index
 from detection import settings, terminal
@@ -24,7 +24,6 @@ from detection.training import auto_settings
 if TYPE_CHECKING:
     from detection.hooks.base import Hook
 
-log = logging.getLogger("detection")
 PathLike = str | os.PathLike[str]
 
 

@@ -4,8 +4,7 @@ import tensorflow as tf
 
 from configs.mask_rcnn import RoiProposal
 from configs.section import resolved
-from modeling.ops import boxes as box_ops
-from modeling.ops import nms
+from modeling.ops import boxes as box_ops, nms
 from modeling.ops.anchors import Anchors
 
 

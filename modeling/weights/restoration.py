@@ -1,6 +1,5 @@
 """Restores a network's variables from pretrained weights, by name."""
 
-import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,10 +10,9 @@ import tensorflow as tf
 import tf_keras
 
 from configs.errors import InputError, some_of
+from configs.messages import log
 from configs.schema import Params
 from modeling.weights import legacy_names, pretrained
-
-log = logging.getLogger("detection")
 
 
 class ClassAxis(NamedTuple):
