@@ -9,9 +9,14 @@ from official.legacy.detection.modeling import losses as legacy_losses
 from configs.schema import NormActivation, Postprocess
 from modeling import losses
 from modeling.architecture import layers
-from modeling.ops import anchors as anchor_ops
-from modeling.ops import assignment, box_bins, nms, sampling
-from modeling.ops import boxes as box_ops
+from modeling.ops import (
+    anchors as anchor_ops,
+    assignment,
+    box_bins,
+    boxes as box_ops,
+    nms,
+    sampling,
+)
 from modeling.ops.roi_align import crop_masks, level_of, roi_align
 from tests.builders import batch, resolved
 

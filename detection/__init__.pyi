@@ -1,0 +1,44 @@
+"""The public names. `__init__.py` reads this list, and imports each name when it is first used."""
+
+from configs.errors import InputError as InputError
+from configs.schema import Params as Params
+from configs.section import Section as Section, setting as setting
+from dataloader.pipeline import Examples as Examples
+from detection.errors import (
+    ExportError as ExportError,
+    Interrupted as Interrupted,
+    TrainingError as TrainingError,
+)
+from detection.evaluating.scoring import score as score
+from detection.exporting.export import export as export
+from detection.hooks.base import Hook as Hook
+from detection.hooks.triggers import Every as Every, NewBest as NewBest, NoGain as NoGain
+from detection.predicting.predictor import Predictor as Predictor, load as load
+from detection.reporting.report import report as report
+from detection.settings import load_params as load_params
+from detection.training.executor import Executor as Executor
+from detection.training.model_check import Finding as Finding, check as check
+from detection.training.train import Run as Run, train as train
+from modeling import losses as losses
+from modeling.architecture.backbones import (
+    build_backbone as build_backbone,
+    build_neck as build_neck,
+)
+from modeling.architecture.dense_head import DenseHead as DenseHead
+from modeling.architecture.layers import (
+    Conv as Conv,
+    Features as Features,
+    Network as Network,
+    normalize as normalize,
+)
+from modeling.base_model import LossFn as LossFn, Model as Model, Tensors as Tensors
+from modeling.detections import Detections as Detections
+from modeling.detr import DETR as DETR
+from modeling.mask_rcnn import MaskRCNN as MaskRCNN
+from modeling.metrics.coco_evaluator import CocoEvaluator as CocoEvaluator
+from modeling.metrics.evaluator import Arrays as Arrays, Evaluator as Evaluator
+from modeling.ops import anchors as anchors, assignment as assignment, boxes as boxes, nms as nms
+from modeling.retinanet import RetinaNet as RetinaNet
+from modeling.weights.restoration import ClassAxis as ClassAxis
+
+__version__: str
