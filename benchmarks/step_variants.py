@@ -20,7 +20,7 @@ from detection import settings
 from detection.steps.train_step import TrainStep
 from modeling.architecture.dense_head import DenseHead, by_anchor
 from modeling.architecture.layers import Conv, Features
-from modeling.architecture.resnet import ResNet
+from modeling.backbones.resnet import ResNet
 from modeling.base_model import Tensors
 
 

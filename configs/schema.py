@@ -17,12 +17,13 @@ from configs.section import (
     resolved,
     setting,
 )
+from configs.task import IMAGENET_MEAN, IMAGENET_STD, ImageSpec, Task
 from configs.training import Eval, Summary, Train
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Degrees = Annotated[float, Field(ge=0, le=45)]
 Level = Annotated[int, Field(ge=2, le=8)]
-_MODEL_GARDEN_BACKBONES = "spinenet", "spinenet_mobile", "mobilenet", "mobiledet", "efficientnet"
+MODEL_GARDEN_BACKBONES = "spinenet", "spinenet_mobile", "mobilenet", "mobiledet", "efficientnet"
 
 
 def _name_or_class(*names: str) -> AfterValidator:
@@ -120,12 +121,13 @@ class Input(Section):
 
 
 class Architecture(Section):
-    backbone: Annotated[str, _name_or_class("resnet", *_MODEL_GARDEN_BACKBONES)] = setting(
+    backbone: Annotated[str, AfterValidator(user_code.anchored)] = setting(
         "resnet",
-        f"`resnet`, `module:Class`, or the Model Garden's {', '.join(_MODEL_GARDEN_BACKBONES)}.",
+        "The backbone: a file's name in `modeling/backbones`, `module:Class`, `file.py:Class`, or "
+        f"the Model Garden's {', '.join(MODEL_GARDEN_BACKBONES)}.",
     )
     backbone_options: dict[str, JsonValue] = setting(
-        {}, "For the last kind: fields of its class in `official.vision.configs.backbones`."
+        {}, "The backbone's own settings; for the Model Garden's, the fields of its config class."
     )
     multilevel_features: Annotated[str, _name_or_class("fpn", "identity")] = setting(
         "fpn", "The neck: `fpn`, `identity` or `module:Class`."
@@ -140,10 +142,10 @@ class Architecture(Section):
     )
     use_bfloat16: bool | None = setting(None, "Where `precision` is `auto`: bfloat16 or float32.")
     pixel_mean: tuple[float, float, float] = setting(
-        (0.485, 0.456, 0.406), "Taken from RGB values in 0 to 1."
+        IMAGENET_MEAN, "The RGB mean, from 0 to 1; left at the default, it is the backbone's own."
     )
     pixel_std: tuple[Positive, Positive, Positive] = setting(
-        (0.229, 0.224, 0.225), "What they are then divided by."
+        IMAGENET_STD, "The RGB standard deviation; left at the default, it is the backbone's own."
     )
 
     @model_validator(mode="after")
@@ -268,6 +270,12 @@ class Params(Section):
     def mask_crop_size(self) -> int | None:
         """Side of the squares that true masks travel in; None for a model that takes no masks."""
         return None
+
+    def default_task(self) -> Task:
+        """The task that these settings imply, unless the model's class declares another."""
+        architecture = self.architecture
+        task = Task(ImageSpec(pixel_mean=architecture.pixel_mean, pixel_std=architecture.pixel_std))
+        return task.with_field("masks") if self.mask_crop_size else task
 
     @property
     def is_compiled(self) -> bool:

@@ -50,14 +50,21 @@ class Optimizer(Section):
     epsilon: Positive = setting(1e-7, "For all but sgd and momentum.")
 
 
+class LearningRateGroup(Section):
+    variables: Regex = setting(..., "A pattern for the names of the group's variables.")
+    factor: Positive = setting(..., "The factor on the learning rate of these variables.")
+
+
 class LearningRate(Section):
     type: Literal["step", "cosine", "exponential", "constant"] = setting(
         "step", "The schedule after the warm-up."
     )
     init_learning_rate: NonNegative = setting(0.08, "The rate at the end of the warm-up.")
-    backbone_factor: Positive = setting(
-        1.0, "Variables under `backbone/` take the rate times this."
+    groups: tuple[LearningRateGroup, ...] = setting(
+        (), "Variables with a learning rate of their own; each is in the first group it matches."
     )
+    backbone_factor: Positive = setting(1.0, "The factor of a last group, `backbone/`.")
+    layer_decay: Positive = setting(1.0, "The factor on the rate for each backbone layer down.")
     warmup_learning_rate: NonNegative = setting(0.0067, "The rate at step 0.")
     warmup_steps: Duration = setting(500, "Length of the linear warm-up.")
     learning_rate_levels: tuple[NonNegative, ...] = setting(
@@ -81,6 +88,10 @@ class LearningRate(Section):
             if durations.parse(length).unit == "minute":
                 raise ValueError(f"a schedule cannot follow the clock: give '{length}' in %")
         return self
+
+    @property
+    def all_groups(self) -> list[LearningRateGroup]:
+        return [*self.groups, LearningRateGroup(variables="backbone/", factor=self.backbone_factor)]
 
 
 class Checkpoint(Section):

@@ -20,10 +20,7 @@ from detection.training.executor import Executor as Executor
 from detection.training.model_check import Finding as Finding, check as check
 from detection.training.train import Run as Run, train as train
 from modeling import losses as losses
-from modeling.architecture.backbones import (
-    build_backbone as build_backbone,
-    build_neck as build_neck,
-)
+from modeling.architecture.backbone import Backbone as Backbone, build_backbone as build_backbone
 from modeling.architecture.dense_head import DenseHead as DenseHead
 from modeling.architecture.layers import (
     Conv as Conv,
@@ -31,6 +28,7 @@ from modeling.architecture.layers import (
     Network as Network,
     normalize as normalize,
 )
+from modeling.architecture.necks import build_neck as build_neck
 from modeling.base_model import LossFn as LossFn, Model as Model, Tensors as Tensors
 from modeling.detections import Detections as Detections
 from modeling.detr import DETR as DETR

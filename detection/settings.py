@@ -10,6 +10,7 @@ from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
+from modeling import backbones
 
 if TYPE_CHECKING:
     from modeling.base_model import Model
@@ -42,15 +43,23 @@ def as_params(params: Any) -> Params:
 
 def from_tree(tree: dict[str, Any], source: object) -> Params:
     kind = str(tree.get("type", "retinanet"))
+    params = validation.validate(
+        _schema(kind, tree), tree | {"type": user_code.anchored(kind)}, source
+    )
+    if ":" not in params.architecture.backbone:
+        backbones.file_of(params.architecture.backbone)
+    return params
+
+
+def _schema(kind: str, tree: dict[str, Any]) -> type[Params]:
     if kind in BUILT_IN:
-        return validation.validate(BUILT_IN[kind][0], tree, source)
+        return BUILT_IN[kind][0]
     # A user's model may run on a built-in model's recipe, whose sections then stay valid.
     bases = [model_class(kind).params_class]
     for schema, _ in BUILT_IN.values():
         if tree.keys() & (schema.model_fields.keys() - bases[0].model_fields.keys()):
             bases = [base for base in bases if not issubclass(schema, base)] + [schema]
-    combined = bases[0] if len(bases) == 1 else type("Params", tuple(bases), {})
-    return validation.validate(combined, tree | {"type": user_code.anchored(kind)}, source)
+    return bases[0] if len(bases) == 1 else type("Params", tuple(bases), {})
 
 
 def model_class(kind: str) -> "type[Model]":

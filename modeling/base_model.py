@@ -4,7 +4,6 @@ import abc
 import contextlib
 import functools
 import random
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -17,7 +16,9 @@ from configs.legacy import translate
 from configs.schema import Params
 from configs.validation import validate
 from modeling import learning_rates, optimizers
+from modeling.architecture.backbone import backbone_class
 from modeling.metrics.evaluator import Evaluator
+from modeling.variables import matcher
 from modeling.weights import legacy_names, restoration
 
 TRAIN, EVAL, PREDICT = "train", "eval", "predict"
@@ -112,16 +113,18 @@ class Model(abc.ABC):
         return learning_rates.learning_rate_generator(train.total_steps, train.learning_rate)
 
     def build_optimizer(self) -> tf_keras.optimizers.Optimizer:
-        return optimizers.build_optimizer(self.params.train, self.learning_rate)
+        """The optimizer of `train.optimizer`, with the schedule and its groups of variables."""
+        train = self.params.train
+        decays = self._matcher(train.regularization_variable_regex or "")
+        return optimizers.build_optimizer(train, self.learning_rate, self._rate_factors(), decays)
 
     def make_filter_trainable_variables_fn(self) -> Callable[[Variables], list[tf.Variable]]:
         """`fn(variables)` gives those that `train.frozen_variable_prefix` does not match."""
         pattern = self.params.train.frozen_variable_prefix
 
         def not_frozen(variables: Variables) -> list[tf.Variable]:
-            frozen = (
-                self.matching(variables, pattern, "train.frozen_variable_prefix") if pattern else []
-            )
+            key = "train.frozen_variable_prefix"
+            frozen = self.matching(variables, pattern, key) if pattern else []
             ids = {id(variable) for variable in frozen}
             return [variable for variable in variables if id(variable) not in ids]
 
@@ -145,18 +148,17 @@ class Model(abc.ABC):
         return {}
 
     def matching(self, variables: Variables, pattern: str, key: str) -> list[tf.Variable]:
-        """The variables whose names `re.match` the pattern of the setting `key`; never none.
+        """The variables whose names `re.match` the pattern of the setting `key`.
 
-        A pattern that matches none of our names is tried on those of the legacy code.
+        A pattern that matches none is tried on the legacy names, and is otherwise an error.
         """
-        found = [each for each in variables if re.match(pattern, each.name)] or [
-            each
-            for each in variables
-            if any(
-                re.match(pattern, f"{n}:0") for n in legacy_names.names_of(each.name, self.params)
-            )
-        ]
-        if not found:
+
+        def matches_legacy(name: str) -> bool:
+            return any(matches(f"{each}:0") for each in legacy_names.names_of(name, self.params))
+
+        matches = self._matcher(pattern)
+        found = [each for each in variables if matches(each.name)]
+        if not (found := found or [each for each in variables if matches_legacy(each.name)]):
             names = [variable.name for variable in variables]
             raise InputError(
                 f"{key}: '{pattern}' matches no variable. It is matched from the start of names "
@@ -164,24 +166,23 @@ class Model(abc.ABC):
             )
         return found
 
+    def _matcher(self, pattern: str) -> Callable[[str], bool]:
+        return matcher(pattern, vars(self).get("network"))
 
-def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
-    """Weights are stored and restored under these names."""
-    named: dict[str, tf.Variable] = {}
-    for variable in network.variables:
-        if named.setdefault(variable.name, variable) is not variable:
-            raise InputError(f"Two variables are named {variable.name}. Name their layers apart.")
-    return named
-
-
-def weights_of(network: tf_keras.Model) -> dict[str, np.ndarray]:
-    return {name: local(each).numpy() for name, each in variables_by_name(network).items()}
-
-
-def local(variable: tf.Variable) -> tf.Variable:
-    """This worker's copy. To read a statistic as a whole would take all the other workers."""
-    on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
-    return getattr(variable, "values", [variable])[0] if on_read else variable
+    def _rate_factors(self) -> dict[str, float]:
+        """The factor on each variable's learning rate, from its group and its depth."""
+        settings, variables = self.params.train.learning_rate, self.network.variables
+        factors = {each.name: 1.0 for each in variables}
+        for group in settings.groups:
+            self.matching(variables, group.variables, "train.learning_rate.groups")
+        for group in reversed(settings.all_groups):
+            factors |= dict.fromkeys(filter(self._matcher(group.variables), factors), group.factor)
+        if settings.layer_decay != 1:
+            in_backbone = [name for name in factors if name.startswith("backbone/")]
+            depths = {name: backbone_class(self.params).depth(name) for name in in_backbone}
+            for name, depth in depths.items():
+                factors[name] *= settings.layer_decay ** (max(depths.values()) - depth)
+        return factors
 
 
 def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.Model]:

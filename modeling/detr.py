@@ -11,7 +11,7 @@ from configs.detr import DetrParams
 from configs.schema import Params
 from modeling import losses
 from modeling.architecture import transformer
-from modeling.architecture.backbones import build_backbone
+from modeling.architecture.backbone import backbone_class, build_backbone
 from modeling.architecture.layers import Conv, Network, normalize
 from modeling.architecture.transformer import Linear
 from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
@@ -45,8 +45,9 @@ class DETR(Model):
         """
         network, training, channels = self.network, mode == TRAIN, self.params.detr.hidden_size
         images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        # A lone image needs no padding, unless a compiler needs the shape.
-        is_alone = images.shape[0] == 1 and not training and not self.params.is_compiled
+        # A lone image needs no padding, unless the compiler or the backbone needs the shape.
+        any_shape = not self.params.is_compiled and backbone_class(self.params).size_divisor == 1
+        is_alone = images.shape[0] == 1 and not training and any_shape
         if is_alone:
             height, width = tf.unstack(tf.cast(inputs["image_size"][0], tf.int32))
             images = images[:, :height, :width]

@@ -11,10 +11,11 @@ import tensorflow as tf
 from configs.mask_rcnn import MaskRCNNParams
 from configs.schema import Params
 from modeling import losses
-from modeling.architecture.backbones import build_backbone, build_neck
+from modeling.architecture.backbone import build_backbone
 from modeling.architecture.class_shortcut import ClassShortcut
 from modeling.architecture.dense_head import DenseHead
 from modeling.architecture.layers import Features, Network, normalize
+from modeling.architecture.necks import build_neck
 from modeling.architecture.roi_heads import BoxHead, MaskHead
 from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator

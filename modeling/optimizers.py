@@ -1,7 +1,8 @@
 """The optimizer factory."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 import tf_keras
@@ -11,8 +12,7 @@ from modeling.learning_rates import Schedule
 
 
 class Adam(tf_keras.optimizers.Adam):
-    """Keras's Adam in one kernel per variable. With small batches on a CPU, its dozen passes over
-    every weight would take a large part of the step."""
+    """Keras's Adam in one fused kernel. Its own dozen passes over a weight are slow on a CPU."""
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
         if self.amsgrad or isinstance(gradient, tf.IndexedSlices):
@@ -34,27 +34,31 @@ class Adam(tf_keras.optimizers.Adam):
         )
 
 
-class _SlowerBackbone(tf_keras.optimizers.Optimizer):
-    """Mixed into any optimizer, which then sees another rate while it updates the backbone."""
+class _ByVariable(tf_keras.optimizers.Optimizer):
+    """Mixed into any optimizer, to choose each variable's learning rate and decay by its name."""
 
-    backbone_factor = _factor = 1.0
+    factors: Mapping[str, float]
+    decays: Callable[[str], bool]
+    _factor = 1.0
 
     @property
     def learning_rate(self) -> tf.Tensor:
-        return super().learning_rate * self._factor
+        rate = super().learning_rate
+        return rate if self._factor == 1 else rate * self._factor
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
         with self._rate_of(variable):
             super().update_step(gradient, variable)
 
     def _apply_weight_decay(self, variables: list[tf.Variable]) -> None:
-        for variable in variables:
+        # Keras's own exclusion sees each replica's name, which a pattern for ours does not match.
+        for variable in (each for each in variables if self.decays(each.name)):
             with self._rate_of(variable):
                 super()._apply_weight_decay([variable])
 
     @contextlib.contextmanager
     def _rate_of(self, variable: tf.Variable) -> Iterator[None]:
-        self._factor = self.backbone_factor if variable.name.startswith("backbone/") else 1.0
+        self._factor = self.factors.get(re.sub(r"/replica_\d+:", ":", variable.name), 1.0)
         yield
         self._factor = 1.0
 
@@ -71,19 +75,17 @@ _OPTIMIZERS = {
 }
 
 
-def build_optimizer(train: Train, learning_rate: Schedule) -> tf_keras.optimizers.Optimizer:
+def build_optimizer(
+    train: Train, schedule: Schedule, factors: Mapping[str, float], decays: Callable[[str], bool]
+) -> tf_keras.optimizers.Optimizer:
+    """By a variable's name, `factors` scales its learning rate and `decays` allows its decay."""
     kind = train.optimizer.type
     options = {name: getattr(train.optimizer, name) for name in OPTIMIZER_OPTIONS[kind]}
-    rule = _OPTIMIZERS[kind]
-    if (factor := train.learning_rate.backbone_factor) != 1:
-        rule = type(rule.__name__, (_SlowerBackbone, rule), {"backbone_factor": factor})
-    optimizer = rule(
-        learning_rate=learning_rate,
+    by_variable = {"factors": factors, "decays": staticmethod(decays)}
+    rule = type(_OPTIMIZERS[kind].__name__, (_ByVariable, _OPTIMIZERS[kind]), by_variable)
+    return rule(
+        learning_rate=schedule,
         global_clipnorm=train.gradient_clip_norm or None,
         clipvalue=train.gradient_clip_value or None,
         **{name: value for name, value in options.items() if value is not None},
     )
-    if kind == "adamw" and train.regularization_variable_regex is not None:
-        all_others = f"^(?!{train.regularization_variable_regex})"
-        optimizer.exclude_from_weight_decay(var_names=[all_others])
-    return optimizer

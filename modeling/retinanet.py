@@ -13,10 +13,11 @@ import tensorflow as tf
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
 from modeling import losses
-from modeling.architecture.backbones import build_backbone, build_neck
+from modeling.architecture.backbone import build_backbone
 from modeling.architecture.class_shortcut import ClassShortcut
 from modeling.architecture.dense_head import DenseHead, by_anchor
 from modeling.architecture.layers import Network, normalize
+from modeling.architecture.necks import build_neck
 from modeling.base_model import TRAIN, LossFn, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import anchors as anchor_ops, assignment, box_bins, boxes as box_ops, nms

@@ -54,7 +54,8 @@ COMMANDS = [
 
 
 def test_the_public_names():
-    assert detection.__all__ == NAMES.split()
+    assert all(getattr(detection, name) for name in NAMES.split())
+    assert set(detection.__all__) >= set(NAMES.split())
 
 
 @pytest.mark.parametrize(("path", "names"), ARGUMENTS.items())

@@ -18,8 +18,8 @@ from detection.predicting.predictor import Predictor, with_weights
 from detection.storage import buckets, checkpoints, files
 from detection.storage.run_folder import RunFolder
 from detection.training import auto_settings
-from modeling.base_model import weights_of
 from modeling.metrics.evaluator import Metrics
+from modeling.variables import weights_of
 from modeling.weights import model_folder
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from detection.hooks.base import Hook
 from detection.training.executor import Executor
-from modeling.base_model import local
+from modeling.variables import local
 
 
 class MovingAverage(Hook):

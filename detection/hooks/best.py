@@ -14,7 +14,7 @@ from detection.hooks.triggers import NewBest, NoGain
 from detection.storage import files
 from detection.storage.run_folder import METRICS, PREDICTIONS, SHOWN
 from detection.training.executor import Executor
-from modeling.base_model import weights_of
+from modeling.variables import weights_of
 from modeling.weights import model_folder
 
 

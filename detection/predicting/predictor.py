@@ -17,9 +17,10 @@ from detection.devices import hardware
 from detection.predicting.detector import Detector
 from detection.steps.eval_step import EvalStep
 from modeling import detections
-from modeling.base_model import PREDICT, Model, Tensors, variables_by_name
+from modeling.base_model import PREDICT, Model, Tensors
 from modeling.detections import Detections
 from modeling.metrics.evaluator import Evaluation
+from modeling.variables import mismatches, variables_by_name, with_current_names
 from modeling.weights import published
 from modeling.weights.model_folder import Manifest
 
@@ -99,8 +100,8 @@ def with_weights(params: Params, weights: dict[str, np.ndarray], origin: object)
     })  # fmt: skip
     model = settings.model_class(params.type)(hardware.resolve(params))
     variables = variables_by_name(model.network)
-    ours, theirs = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (variables, weights))
-    if odd := sorted({name for name, _ in ours ^ theirs}):
+    weights = with_current_names(weights, model.network)
+    if odd := mismatches(variables, weights):
         raise InputError(
             f"{origin}: the weights do not fit the settings, in {some_of(odd, 3)}. "
             "Use the files, and the model's code, as they were when it was trained."

@@ -23,8 +23,9 @@ from detection.steps.train_step import Outcome, TrainStep
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
 from detection.training.progress import Progress
-from modeling.base_model import Model, local, variables_by_name
+from modeling.base_model import Model
 from modeling.metrics.evaluator import Metrics
+from modeling.variables import local, mismatches, variables_by_name, with_current_names
 
 
 class Executor:
@@ -183,17 +184,16 @@ class Executor:
     def set_state(self, state: State) -> None:
         """A hook that the state does not know starts afresh."""
         variables = self._variables()
-        shapes = {name: each.shape for name, each in state.arrays.items()}
-        ours = {name: tuple(each.shape) for name, each in variables.items()}
-        if odd := sorted(
-            {name for name, _ in shapes.items() ^ ours.items() if name[:6] != "hooks/"}
-        ):
+        arrays = state.arrays
+        for group in ("network/", "hooks/MovingAverage/"):
+            arrays = with_current_names(arrays, self.model.network, group)
+        if odd := [name for name in mismatches(variables, arrays) if not name.startswith("hooks/")]:
             raise InputError(
                 f"The checkpoint does not fit this model and optimizer, in {some_of(odd, 3)}. "
                 "Resume with the settings and code of the run, or give another --model_dir."
             )
-        for name in variables.keys() & shapes.keys():
-            variables[name].assign(state.arrays[name], read_value=False)
+        for name in variables.keys() & arrays.keys():
+            variables[name].assign(arrays[name], read_value=False)
         values = json.loads(json.dumps(state.values))  # the state may be set again
         self.progress, self._batches = Progress(**values["progress"]), None
         for name in self.hooks.keys() & values["hooks"].keys():

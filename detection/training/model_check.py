@@ -22,9 +22,10 @@ from detection.predicting.predictor import open_model
 from detection.steps.train_step import TrainStep
 from detection.storage import files
 from detection.training import auto_settings
-from modeling.base_model import PREDICT, TRAIN, Model, Tensors, weights_of
+from modeling.base_model import PREDICT, TRAIN, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.metrics.evaluator import Metrics
+from modeling.variables import weights_of
 from modeling.weights import model_folder
 
 _STEPS, _STEPS_BETWEEN_LOOKS = 300, 10

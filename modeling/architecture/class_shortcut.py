@@ -1,27 +1,27 @@
 """Class logits straight from the backbone, which a detector adds to those of its head."""
 
+from functools import partial
+
 import tf_keras
 
 from configs.schema import Params
-from modeling.architecture.fpn import BACKBONE_TOP, top_down
+from modeling.architecture.backbone import shared_levels
+from modeling.architecture.fpn import top_down
 from modeling.architecture.layers import Conv, Features
 
 
 class ClassShortcut(tf_keras.layers.Layer):
-    """A backbone's features to maps of `num_logits` logits, for every level of the pyramid.
+    """Turns a backbone's features into maps of `num_logits` logits, for every pyramid level.
 
     A pretrained backbone tells classes apart already, but a new pyramid and head take thousands of
-    steps to pass that on. A linear classifier takes a few. It starts at zero.
+    steps to pass that on. A linear classifier takes a few. Its weights start at zero.
     """
 
     def __init__(self, params: Params, num_logits: int) -> None:
         super().__init__(name="class_shortcut")
         self._levels = params.architecture.levels
-        self.convs = [
-            Conv(f"level{level}", num_logits, 1, bias=None, initializer="zeros")
-            for level in self._levels
-            if level <= BACKBONE_TOP
-        ]
+        classifier = partial(Conv, filters=num_logits, size=1, bias=None, initializer="zeros")
+        self.convs = [classifier(f"level{level}") for level in shared_levels(params)]
 
     @property
     def class_layers(self) -> list[str]:

@@ -7,31 +7,30 @@ import tf_keras
 
 from configs.schema import Params
 from modeling.architecture import layers
+from modeling.architecture.backbone import shared_levels
 from modeling.architecture.layers import Conv, Features
-
-BACKBONE_TOP = 5
 
 
 class FPN(tf_keras.layers.Layer):
-    """A backbone's features to `min_level` through `max_level`, all with the same channels."""
+    """Turns a backbone's features into the levels `min_level` to `max_level`, of equal width."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(name="fpn")
         settings, norm = params.fpn, params.norm_activation
         levels = params.architecture.levels
         self._first = levels[0]
-        fed = [level for level in levels if level <= BACKBONE_TOP]
+        shared = shared_levels(params)
         conv = partial(Conv, filters=settings.fpn_feat_dims, separable=settings.use_separable_conv)
-        self.laterals = [conv(f"lateral{level}", size=1) for level in fed]
-        self.smoothers = [conv(f"output{level}", size=3) for level in fed]
-        self.extras = [conv(f"output{level}", size=3, stride=2) for level in levels[len(fed) :]]
+        self.laterals = [conv(f"lateral{level}", size=1) for level in shared]
+        self.output_convs = [conv(f"output{level}", size=3) for level in shared]
+        self.extras = [conv(f"output{level}", size=3, stride=2) for level in levels[len(shared) :]]
         normed = levels if settings.use_batch_norm else []
         self.norms = [layers.batch_norm(norm, f"norm{level}") for level in normed]
         self._activation = layers.activation(norm)
 
     def call(self, features: Features, training: bool = False) -> Features:
         laterals = [conv(features[level]) for level, conv in enumerate(self.laterals, self._first)]
-        pyramid = [conv(x) for conv, x in zip(self.smoothers, top_down(laterals), strict=True)]
+        pyramid = [conv(x) for conv, x in zip(self.output_convs, top_down(laterals), strict=True)]
         for index, conv in enumerate(self.extras):
             pyramid.append(conv(self._activation(pyramid[-1]) if index else pyramid[-1]))
         for index, norm in enumerate(self.norms):
@@ -43,12 +42,12 @@ def top_down(maps: list[tf.Tensor]) -> list[tf.Tensor]:
     """Adds to each of the maps, which run from fine to coarse, all the coarser ones."""
     sums = maps[-1:]
     for x in reversed(maps[:-1]):
-        sums.insert(0, x + _doubled(sums[0], like=x))
+        sums.insert(0, x + _upsampled(sums[0], like=x))
     return sums
 
 
-def _doubled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Nearest-neighbour upsampling, cut to the size of `like`, which may be odd."""
+def _upsampled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Doubles the size by nearest neighbour, and crops to that of `like`, which may be odd."""
     _, height, width, channels = x.shape
     rows = tf.reshape(tf.concat([x, x], axis=3), [-1, height, 1, 2 * width * channels])
     x = tf.reshape(tf.concat([rows, rows], axis=2), [-1, 2 * height, 2 * width, channels])

@@ -1,6 +1,7 @@
 """The convolution that all our networks are made of, and the container that holds their parts."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -8,33 +9,73 @@ import tensorflow as tf
 import tf_keras
 
 from configs.schema import Architecture, NormActivation
+from configs.task import ImageSpec
 from modeling.architecture.batch_norm import BatchNorm
 from modeling.ops import winograd
 
-Features = dict[int, tf.Tensor]  # by level: [batch, height / 2^level, width / 2^level, channels]
+Features = dict[int, tf.Tensor]
+"""Feature maps by level, each [batch, height / 2^level, width / 2^level, channels]."""
 Activation = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Network(tf_keras.Model):
-    """Owns the variables of named parts, which `build_outputs` calls one by one."""
+    """Owns the variables of named parts, which `build_outputs` calls one by one.
+
+    A layer that has no name of its own takes its keyword: `heat=Conv2D(1, 1)` has `heat/kernel:0`.
+    """
 
     def __init__(self, **parts: tf_keras.layers.Layer | None) -> None:
         super().__init__(name="network")
-        for name, part in parts.items():
-            setattr(self, name, part)
+        taken = {getattr(part, "name", None) for part in parts.values()}
+        for key, part in parts.items():
+            setattr(self, key, part)
+            if isinstance(part, tf_keras.layers.Layer) and key not in taken:
+                _name_after_keyword(part, key)
 
 
-def normalize(images: tf.Tensor, image_size: tf.Tensor, settings: Architecture) -> tf.Tensor:
-    """uint8 [batch, height, width, 3] to standardised floats, with 0 beyond `image_size`."""
-    _, height, width, _ = images.shape
-    # Rows of width * 3 values: a CPU broadcasts slowly along an axis as short as 3.
-    rows = tf.reshape(tf.cast(images, tf.float32), [-1, height, width * 3])
-    mean, std = (255 * tf.tile(each, [width]) for each in (settings.pixel_mean, settings.pixel_std))
+def _name_after_keyword(layer: tf_keras.layers.Layer, key: str) -> None:
+    """Keeps the automatic name too, which the models of format 1 are stored under."""
+    is_automatic = layer.name not in tf_keras.src.backend.OBSERVED_NAMES
+    if isinstance(layer, Network):
+        for inner in filter(lambda each: hasattr(each, "automatic_name"), layer.submodules):
+            inner._name = f"{key}/{inner.name}"
+    elif is_automatic and not layer.built and re.fullmatch(r"[A-Za-z]\w*", key, re.ASCII):
+        vars(layer).setdefault("automatic_name", layer.name)
+        layer._name = key
+
+
+class Chain(tf_keras.layers.Layer):
+    """Applies layers in turn. Unlike `Sequential`, it puts its name in their variables' names."""
+
+    def __init__(self, name: str, blocks: Sequence[tf_keras.layers.Layer]) -> None:
+        super().__init__(name=name)
+        self.blocks = list(blocks)
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        for block in self.blocks:
+            x = block(x, training=training)
+        return x
+
+
+def normalize(
+    images: tf.Tensor, image_size: tf.Tensor, settings: Architecture | ImageSpec
+) -> tf.Tensor:
+    """Standardises images to float32, and sets their padding to 0.
+
+    images: unsigned integers [batch, height, width, channels]
+    image_size: [batch, 2], the height and width of each image without its padding
+    settings: `params.architecture` or the task's `image`, for `pixel_mean` and `pixel_std`
+    """
+    _, height, width, channels = images.shape
+    white = images.dtype.max if images.dtype.is_unsigned else 255
+    # A CPU broadcasts slowly along an axis as short as 3, so each row of pixels becomes one axis.
+    rows = tf.reshape(tf.cast(images, tf.float32), [-1, height, width * channels])
+    mean, std = (white * tf.tile(x, [width]) for x in (settings.pixel_mean, settings.pixel_std))
     y = tf.range(height, dtype=tf.float32)[:, None]
-    x = tf.repeat(tf.range(width, dtype=tf.float32), 3)
+    x = tf.repeat(tf.range(width, dtype=tf.float32), channels)
     inside_y = tf.cast(y < image_size[:, 0, None, None], tf.float32)
     inside_x = tf.cast(x < image_size[:, 1, None, None], tf.float32)
-    return tf.reshape((rows - mean) * (inside_x / std) * inside_y, [-1, height, width, 3])
+    return tf.reshape((rows - mean) * (inside_x / std) * inside_y, [-1, height, width, channels])
 
 
 def activation(settings: NormActivation) -> Activation:
@@ -57,10 +98,12 @@ def normal(stddev: float) -> tf_keras.initializers.Initializer:
 
 
 class Conv(tf_keras.layers.Layer):
-    """A convolution, then batch norm and an activation if it is given them.
+    """A convolution with a square kernel, followed by an optional batch norm and activation.
 
-    A convolution that pyramid levels share has one of `norms` for each. Batch norm that is frozen
-    or predicting is a fixed scale and shift, and is folded in as such in the traced graph.
+    It takes [batch, height, width, channels], and returns [batch, height / stride, width / stride,
+    filters]. `bias` is the initial bias, or None for none. `symmetric` pads as PyTorch does, where
+    `SAME` pads unevenly at stride 2. A convolution that pyramid levels share has one of `norms` for
+    each, and its call picks one by `which_norm`. Frozen batch norm is folded into the kernel.
     """
 
     def __init__(
@@ -72,34 +115,31 @@ class Conv(tf_keras.layers.Layer):
         stride: int = 1,
         norms: Sequence[BatchNorm] = (),
         activation: Activation | None = None,
-        bias: float | None = 0.0,  # its first value, or None for no bias
+        bias: float | None = 0.0,
         initializer: tf_keras.initializers.Initializer | str = "glorot_uniform",
         separable: bool = False,
-        symmetric: bool = False,  # pad as PyTorch does; `SAME` pads unevenly at stride 2
+        symmetric: bool = False,
     ) -> None:
         super().__init__(name=name)
         self.norms = list(norms)
         self._filters, self._size, self._stride = filters, size, stride
-        self._activation, self._first_bias = activation, bias
+        self._activation, self._initial_bias = activation, bias
         self._initializer = "glorot_uniform" if separable else initializer
         self._separable, self._symmetric = separable, symmetric
-        self.by_winograd = False  # in training; the training step knows where that is quicker
+        self.by_winograd = False  # the training step turns it on where it is faster
 
     def build(self, shape: tf.TensorShape) -> None:
-        def weight(name: str, shape: list[int], initializer: object) -> tf.Variable:
-            # Folding happens in float32, so the weights are cast after it and not on reading.
-            return self.add_weight(
-                name, shape, initializer=initializer, experimental_autocast=False
-            )
-
+        # Folding happens in float32, so the weights are cast after it and not on reading.
+        weight = partial(self.add_weight, initializer="glorot_uniform", experimental_autocast=False)
         window = [self._size, self._size]
         if self._separable:
-            self.depthwise = weight("depthwise_kernel", [*window, shape[-1], 1], "glorot_uniform")
+            self.depthwise = weight("depthwise_kernel", [*window, shape[-1], 1])
             window = [1, 1]
-        self.kernel = weight("kernel", [*window, shape[-1], self._filters], self._initializer)
-        self.bias = None
-        if self._first_bias is not None:
-            self.bias = weight("bias", [self._filters], tf.constant_initializer(self._first_bias))
+        shape = [*window, shape[-1], self._filters]
+        self.kernel, self.bias = weight("kernel", shape, initializer=self._initializer), None
+        if self._initial_bias is not None:
+            constant = tf.constant_initializer(self._initial_bias)
+            self.bias = weight("bias", [self._filters], initializer=constant)
         for norm in self.norms:
             with tf.name_scope(norm.name):
                 norm.build(tf.TensorShape([None, None, None, self._filters]))
@@ -113,9 +153,9 @@ class Conv(tf_keras.layers.Layer):
         else:
             scale = norm.gamma * tf.math.rsqrt(norm.moving_variance + norm.epsilon)
             offset = -norm.moving_mean if self.bias is None else self.bias - norm.moving_mean
-            places = math.prod(side or math.inf for side in x.shape[1:3]) / self._stride**2
-            places *= x.shape[0] or 1
-            if places < math.prod(self.kernel.shape[:3]):  # scale whichever is smaller
+            locations = math.prod(side or math.inf for side in x.shape[1:3]) / self._stride**2
+            locations *= x.shape[0] or 1
+            if locations < math.prod(self.kernel.shape[:3]):  # scale whichever is smaller
                 x = convolve(x, self.kernel) * tf.cast(scale, x.dtype)
             else:
                 x = convolve(x, self.kernel * scale)

@@ -12,9 +12,10 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from configs.errors import InputError, blaming
 from configs.schema import Params
-from modeling.weights import hub, published, pytorch_names
+from modeling.architecture.backbone import backbone_class, known_backbones
+from modeling.weights import hub, published
 
-_WAYS_OUT = (
+_ADVICE = (
     "Give a file with --set train.checkpoint.path=FILE, or train from scratch with "
     "--set train.checkpoint.path= --set train.frozen_variable_prefix="
 )
@@ -31,18 +32,18 @@ class Weights:
 
 
 def read(params: Params) -> Weights:
-    origin = params.train.checkpoint.path
+    origin, backbone = params.train.checkpoint.path, backbone_class(params)
     if origin == "imagenet":
-        if params.architecture.backbone != "resnet":
-            raise InputError(f"Only the ResNets have `imagenet` weights. {_WAYS_OUT}")
-        origin = f"hf://timm/resnet{params.resnet.resnet_depth}.a1_in1k"
+        if not (origin := backbone.published_weights(params) or ""):
+            name = params.architecture.backbone
+            raise InputError(f"The backbone {name} has no `imagenet` weights. {_ADVICE}")
     elif stored := published.find(origin):
         weights = stored.weights()
         if isinstance(stored, published.PublishedDetr):
-            _require_timm(origin, params)
+            backbone.check_weights(params, origin, is_legacy=False)
         return Weights(origin, list(weights.items()), list(stored.manifest.category_ids))
     if origin.startswith(hub.PREFIX):
-        return _safetensors(hub.download(origin, "model.safetensors", _WAYS_OUT), origin, params)
+        return _safetensors(hub.download(origin, "model.safetensors", _ADVICE), origin, params)
     for path in (Path(origin), Path(origin, "model.safetensors")):
         if path.suffix == ".safetensors" and path.is_file():
             return _safetensors(path, origin, params)
@@ -50,17 +51,13 @@ def read(params: Params) -> Weights:
 
 
 def _safetensors(path: Path, origin: str, params: Params) -> Weights:
-    with blaming(origin, _WAYS_OUT, safetensors.SafetensorError, TypeError):
+    with blaming(origin, _ADVICE, safetensors.SafetensorError, TypeError):
         arrays = safetensors.numpy.load_file(path)
-    if pytorch_names.is_resnet(arrays):
-        _require_timm(origin, params)
-        arrays = pytorch_names.of_resnet(arrays)
+    for backbone in known_backbones(params):
+        if renamed := backbone.rename_weights(arrays):
+            backbone.check_weights(params, origin, is_legacy=False)
+            return Weights(origin, list(renamed.items()))
     return Weights(origin, list(arrays.items()))
-
-
-def _require_timm(origin: str, params: Params) -> None:
-    if params.resnet_flavor != "timm":
-        raise InputError(f"{origin} holds a PyTorch ResNet, which needs resnet.flavor: timm.")
 
 
 def _tensorflow(origin: str) -> Weights:
@@ -79,5 +76,5 @@ def _tensorflow(origin: str) -> Weights:
     except (ValueError, RuntimeError, IndexError, tf.errors.OpError) as error:
         raise InputError(
             f"train.checkpoint.path: {origin} is no readable MODEL, TensorFlow checkpoint or "
-            f"safetensors file. {_WAYS_OUT}"
+            f"safetensors file. {_ADVICE}"
         ) from error

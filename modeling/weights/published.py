@@ -1,11 +1,10 @@
-"""DETRs as the Hugging Face hub has them, seen as MODELs of ours."""
+"""Opens a DETR from the Hugging Face hub, or from a folder like it, as a MODEL."""
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
@@ -16,11 +15,14 @@ from configs.errors import InputError, blaming
 from modeling.weights import hub, model_folder, pytorch_names
 from modeling.weights.model_folder import Manifest, ModelFolder
 
+if TYPE_CHECKING:
+    from modeling.architecture.backbone import Backbone
+
 _CONFIG, _WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 _DAMAGED = "Give a DETR as `transformers` saves it."
 _ONLY = {"dilation": False, "position_embedding_type": "sine", "activation_function": "relu"}
 _NO_CLASS = "N/A"  # stands for the numbers that COCO leaves out
-_MIN_SCORE = 0.7  # DETR is sure of itself; no validation data of the user's says better
+_MIN_SCORE = 0.7  # DETR's scores are high, and there is no validation data to choose a threshold
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,6 @@ class PublishedDetr(ModelFolder):
             size = pixels["size"]
             if isinstance(size, int):  # as older releases wrote it
                 size = {"shortest_edge": size, "longest_edge": pixels["max_size"]}
-            backbone = config.get("backbone") or "resnet50"
-            if not (depth := re.fullmatch(r"resnet(\d+)", backbone)):
-                raise InputError(f"{self.origin} has the backbone {backbone}, which we lack.")
             own = {
                 "input": {
                     "classes": list(self.manifest.category_ids),
@@ -50,7 +49,6 @@ class PublishedDetr(ModelFolder):
                     "pixel_mean": pixels["image_mean"],
                     "pixel_std": pixels["image_std"],
                 },
-                "resnet": {"resnet_depth": int(depth[1]), "flavor": "timm"},
                 "detr": {
                     "num_queries": config["num_queries"],
                     "hidden_size": config["d_model"],
@@ -61,16 +59,26 @@ class PublishedDetr(ModelFolder):
                 },
                 "postprocess": {"max_total_size": config["num_queries"]},
             }
-        return recipes.merge(recipes.read(recipes.SHIPPED / "detr.yaml"), own)
+        recipe = recipes.merge(recipes.read(recipes.SHIPPED / "detr.yaml"), self._backbone()[1])
+        return recipes.merge(recipe, own)
+
+    def _backbone(self) -> tuple["type[Backbone]", dict[str, Any]]:
+        from modeling.architecture.backbone import known_backbones  # it loads TensorFlow
+
+        name = str(self.config.get("backbone") or "resnet50")  # the default of `transformers`
+        for kind in known_backbones():
+            if settings := kind.published_settings(name):
+                return kind, settings
+        raise InputError(f"{self.origin} has the backbone {name}, which we lack.")
 
     def weights(self) -> dict[str, np.ndarray]:
         path = _file(self.origin, _WEIGHTS)
         with blaming(self.origin, _DAMAGED, safetensors.SafetensorError, KeyError, IndexError):
-            weights = pytorch_names.of_detr(safetensors.numpy.load_file(path))
-            order = [
-                -1,
-                *map(int, self.manifest.category_ids.values()),
-            ]  # "no object" is their last
+            arrays = safetensors.numpy.load_file(path)
+            weights = self._backbone()[0].rename_weights(pytorch_names.backbone_of_detr(arrays))
+            weights |= pytorch_names.of_detr(arrays)
+            # "No object" is their last class, and our first.
+            order = [-1, *map(int, self.manifest.category_ids.values())]
             for name in ("class_head/kernel:0", "class_head/bias:0"):
                 weights[name] = weights[name][..., order]
         return weights
@@ -103,9 +111,7 @@ def require(origin: str | os.PathLike[str]) -> ModelFolder:
         return found
     if str(origin).startswith(hub.PREFIX):
         hub.download(str(origin), _CONFIG)
-        raise InputError(
-            f"{origin} is no DETR, the one kind of detector that we read from the hub."
-        )
+        raise InputError(f"{origin} is no DETR, the only detector that we read from the hub.")
     fault = "holds no model" if Path(origin).exists() else "does not exist"
     raise InputError(f"{origin} {fault}. Give a run's folder, or the model/ folder in one.")
 

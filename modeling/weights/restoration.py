@@ -12,19 +12,25 @@ import tf_keras
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Params
+from modeling.architecture.backbone import backbone_class
+from modeling.variables import automatic_names
 from modeling.weights import legacy_names, pretrained
 
 
 class ClassAxis(NamedTuple):
-    """The last axis of a layer's `kernel` and `bias` is [anything, classes, `width`], flattened."""
+    """How a layer's outputs are laid out by class, for `Model.class_layers`.
 
-    background: bool  # whether class 0 has a place
+    The last axis of its `kernel` and `bias` is [anything, classes, `width`], flattened.
+    `background` says whether class 0 has an entry.
+    """
+
+    background: bool
     width: int = 1
 
 
 @dataclass
 class Report:
-    """Variable names, by what became of them."""
+    """The names of the network's variables, by the outcome of restoring them."""
 
     restored: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # by `skip_checkpoint_variables`
@@ -32,7 +38,7 @@ class Report:
 
 
 def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, ClassAxis]) -> Report:
-    """Nothing is assigned unless everything fits."""
+    """Restores from `train.checkpoint`. Nothing is assigned unless every match has its shape."""
     settings = params.train.checkpoint
     if not settings.path:
         return Report(missing=[variable.name for variable in network.variables])
@@ -44,14 +50,14 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             by_ending["/".join(parts[start:])].append((name, array))
 
     prefix, skip = settings.prefix.rstrip("/") + "/", settings.skip_checkpoint_variables
-    from_legacy = _is_legacy(weights, params)
+    from_legacy, automatic = _is_legacy(weights, network, params), automatic_names(network)
     report, assignments = Report(), []
     for variable in network.variables:
         name = variable.name.removesuffix(":0")
         names = [name, *(legacy_names.names_of(name, params) if from_legacy else [])]
-        matches = next(
-            filter(None, (by_ending.get(each.removeprefix(prefix)) for each in names)), []
-        )
+        names += [automatic[variable.name].removesuffix(":0")] if variable.name in automatic else []
+        candidates = (by_ending.get(each.removeprefix(prefix)) for each in names)
+        matches = next(filter(None, candidates), [])
         if skip and any(re.match(skip, f"{each}:0") for each in names):
             report.skipped.append(variable.name)
         elif not matches:
@@ -63,28 +69,27 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             )
         else:
             array = matches[0][1]
-            layer, _, leaf = name.rpartition("/")
-            if weights.class_names and layer in class_layers and leaf in ("kernel", "bias"):
+            axis = next(filter(None, (class_layers.get(x.rpartition("/")[0]) for x in names)), None)
+            if weights.class_names and axis and name.endswith(("/kernel", "/bias")):
                 classes = weights.class_names, params.input.class_names
-                array = _realigned(array, variable.numpy(), *classes, class_layers[layer])
+                array = _realigned(array, variable.numpy(), *classes, axis)
             assignments.append((variable, _fitting(array, variable, weights.origin)))
             report.restored.append(variable.name)
 
-    _refuse_the_vacuous(report, weights, skip)
+    _require_matches(report, weights, skip)
     for variable, array in assignments:
         variable.assign(array)
-    _tell(report, weights, params, class_layers)
+    _log_report(report, weights, params, class_layers)
     return report
 
 
-def _is_legacy(weights: pretrained.Weights, params: Params) -> bool:
-    names = [name for name, _ in weights.arrays]
-    if params.architecture.backbone != "resnet" or not legacy_names.is_checkpoint(names):
+def _is_legacy(weights: pretrained.Weights, network: tf_keras.Model, params: Params) -> bool:
+    names, backbone = [name for name, _ in weights.arrays], backbone_class(params)
+    ours = (variable.name.removesuffix(":0") for variable in network.variables)
+    is_translated = any(backbone.legacy_names(name, params) for name in ours)
+    if not (is_translated and legacy_names.is_checkpoint(names)):
         return False
-    if params.type in ("retinanet", "mask_rcnn") and params.resnet_flavor != "legacy":
-        raise InputError(
-            f"{weights.origin} holds a legacy ResNet, which needs resnet.flavor: legacy."
-        )
+    backbone.check_weights(params, weights.origin, is_legacy=True)
     if legacy_names.has_roi_heads(names):
         log.warning(
             "The box and mask heads of %s are left out and must be trained again: the legacy "
@@ -121,7 +126,7 @@ def _realigned(
     return result.reshape(fresh.shape)
 
 
-def _refuse_the_vacuous(report: Report, weights: pretrained.Weights, skip: str | None) -> None:
+def _require_matches(report: Report, weights: pretrained.Weights, skip: str | None) -> None:
     if skip and not report.skipped:
         raise InputError(
             f"train.checkpoint.skip_checkpoint_variables: '{skip}' matches no variable. It is "
@@ -135,25 +140,25 @@ def _refuse_the_vacuous(report: Report, weights: pretrained.Weights, skip: str |
         )
 
 
-def _tell(
+def _log_report(
     report: Report,
     weights: pretrained.Weights,
     params: Params,
     class_layers: dict[str, ClassAxis],
 ) -> None:
     line = f"Restored {len(report.restored)} variables from {weights.origin}"
-    for names, fate in ((report.skipped, "skipped"), (report.missing, "missing there")):
+    for names, outcome in ((report.skipped, "skipped"), (report.missing, "missing there")):
         if names:
-            line += f"; {len(names)} {fate} ({some_of(_outermost(names, report.restored))})"
+            line += f"; {len(names)} {outcome} ({some_of(_outermost(names, report.restored))})"
     log.info(line)
     realigned = any(name.rpartition("/")[0] in class_layers for name in report.restored)
     if realigned and (old := weights.class_names) and old != (new := params.input.class_names):
-        fates = {
+        groups = {
             "kept": [name for name in new if name in old],
             "dropped": [name for name in old if name not in new],
             "new": [name for name in new if name not in old],
         }
-        lists = (f"{fate}: {some_of(names, 20) or 'none'}" for fate, names in fates.items())
+        lists = (f"{outcome}: {some_of(names, 20) or 'none'}" for outcome, names in groups.items())
         log.info("Classes %s", "; ".join(lists))
 
 

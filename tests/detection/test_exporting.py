@@ -16,7 +16,7 @@ from detection import cli
 from detection.exporting import comparison, formats, graph, int8
 from detection.exporting.exported import Exported
 from modeling import detections
-from modeling.base_model import weights_of
+from modeling.variables import weights_of
 from modeling.weights import model_folder
 from modeling.weights.model_folder import Manifest
 from tests.builders import resolved, small

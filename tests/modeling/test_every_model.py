@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import detection
 from detection import settings
-from modeling.base_model import variables_by_name
+from modeling.variables import variables_by_name
 from modeling.weights import model_folder
 from tests.builders import batch, resolved, small
 

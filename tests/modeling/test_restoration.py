@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import detection
 from detection import InputError
-from modeling.base_model import variables_by_name
+from modeling.variables import variables_by_name
 from modeling.weights import model_folder
 from tests.builders import Toy, resolved, toy
 

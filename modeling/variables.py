@@ -1,0 +1,64 @@
+"""A network's variables by name, which is how they are stored, restored and chosen by patterns."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from configs.errors import InputError
+
+
+def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
+    named: dict[str, tf.Variable] = {}
+    for variable in network.variables:
+        if named.setdefault(variable.name, variable) is not variable:
+            raise InputError(f"Two variables are named {variable.name}. Name their layers apart.")
+    return named
+
+
+def weights_of(network: tf_keras.Model) -> dict[str, np.ndarray]:
+    return {name: local(each).numpy() for name, each in variables_by_name(network).items()}
+
+
+def local(variable: tf.Variable) -> tf.Variable:
+    """This worker's copy. Reading a statistic's mean would wait for the other workers."""
+    on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    return getattr(variable, "values", [variable])[0] if on_read else variable
+
+
+def mismatches(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """The names of the tensors that only one side has, or that differ in shape."""
+    first, second = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (ours, theirs))
+    return sorted({name for name, _ in first ^ second})
+
+
+def automatic_names(network: tf_keras.Model) -> dict[str, str]:
+    """For the variables that `Network` has named after a keyword: the names that Keras gave."""
+    return {
+        variable.name: layer.automatic_name + variable.name.removeprefix(layer.name)
+        for layer in network.submodules
+        if hasattr(layer, "automatic_name")
+        for variable in layer.variables
+        if variable.name.startswith(f"{layer.name}/")
+    }
+
+
+def with_current_names(
+    arrays: Mapping[str, np.ndarray], network: tf_keras.Model, prefix: str = ""
+) -> dict[str, np.ndarray]:
+    """Renames the arrays that were stored under `prefix` and an automatic name."""
+    current = {prefix + old: prefix + new for new, old in automatic_names(network).items()}
+    return {current.get(name, name): array for name, array in arrays.items()}
+
+
+def matcher(pattern: str, network: tf_keras.Model | None) -> Callable[[str], bool]:
+    """`re.match` for variable names. A pattern that speaks of automatic names is tried on those."""
+    automatic = automatic_names(network) if network else {}
+    words = set(re.findall(r"[a-z][a-z\d]*(?:_[a-z]+)*", pattern))
+    new = {name.partition("/")[0] for name in automatic}
+    old = {re.sub(r"(_\d+)?/.*", "", name) for name in automatic.values()}
+    names = automatic if words & old and not words & new else {}
+    return lambda name: bool(re.match(pattern, names.get(name, name)))
