@@ -9,13 +9,13 @@ from configs.section import Count, Decay, NonNegative, Section, setting
 
 
 class Transformer(Section):
-    num_queries: Count = setting(100, "Most objects that one image can yield.")
-    hidden_size: Count = setting(256, "Channels of every token.")
-    num_heads: Count = setting(8, "Of each attention.")
-    feedforward_size: Count = setting(2048, "Channels within each feed-forward block.")
-    num_encoder_layers: Count = setting(6, "Layers over the image's features.")
-    num_decoder_layers: Count = setting(6, "Layers over the queries.")
-    dropout: Decay = setting(0.1, "On every residual branch, in training.")
+    num_queries: Count = setting(100, "The number of queries, which caps the objects per image.")
+    hidden_size: Count = setting(256, "The number of channels in each transformer token.")
+    num_heads: Count = setting(8, "The number of attention heads.")
+    feedforward_size: Count = setting(2048, "The hidden width of each feed-forward block.")
+    num_encoder_layers: Count = setting(6, "The number of encoder layers.")
+    num_decoder_layers: Count = setting(6, "The number of decoder layers.")
+    dropout: Decay = setting(0.1, "The dropout rate on each residual branch in training.")
 
     @model_validator(mode="after")
     def _divisible(self) -> Self:
@@ -25,11 +25,11 @@ class Transformer(Section):
 
 
 class SetLoss(Section):
-    class_weight: NonNegative = setting(1.0, "Of the classes, in the matching and the loss.")
-    l1_weight: NonNegative = setting(5.0, "Of the boxes' L1 distance, in both.")
-    giou_weight: NonNegative = setting(2.0, "Of their generalised IoU, in both.")
-    no_object_weight: NonNegative = setting(0.1, "What an unmatched query's class counts for.")
-    auxiliary: bool = setting(True, "Put the loss on every decoder layer, not only the last.")
+    class_weight: NonNegative = setting(1.0, "The weight of the class loss and matching cost.")
+    l1_weight: NonNegative = setting(5.0, "The weight of the L1 box loss and matching cost.")
+    giou_weight: NonNegative = setting(2.0, "The weight of the GIoU loss and matching cost.")
+    no_object_weight: NonNegative = setting(0.1, "The class loss weight of unmatched queries.")
+    auxiliary: bool = setting(True, "Apply the loss to every decoder layer, not only the last.")
 
 
 class DetrParams(Params):

@@ -5,16 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from configs.schema import Anchor, Architecture, Input, Level, Params, Postprocess
-from configs.section import (
-    Auto,
-    Count,
-    Fraction,
-    Natural,
-    NonNegative,
-    Positive,
-    Section,
-    setting,
-)
+from configs.section import Auto, Count, Fraction, Natural, NonNegative, Positive, Section, setting
 
 
 def _with_default(section: type[Section], name: str, default: object) -> Any:
@@ -23,18 +14,18 @@ def _with_default(section: type[Section], name: str, default: object) -> Any:
 
 class MaskInput(Input):
     output_size: tuple[Count, Count] | Auto = _with_default(Input, "output_size", (1024, 1024))
-    rpn_match_threshold: Fraction = setting(0.7, "IoU matching: an anchor is positive from here.")
-    rpn_unmatched_threshold: Fraction = setting(0.3, "IoU matching: negative below this.")
-    rpn_batch_size_per_im: Count = setting(256, "Anchors per image in the proposal losses.")
-    rpn_fg_fraction: Fraction = setting(0.5, "The most of them that are positive.")
-    mask_crop_size: Count = setting(112, "Side of the squares that true masks travel in.")
+    rpn_match_threshold: Fraction = setting(0.7, "The lowest IoU of a positive RPN anchor.")
+    rpn_unmatched_threshold: Fraction = setting(0.3, "RPN anchors below this IoU are negative.")
+    rpn_batch_size_per_im: Count = setting(256, "The number of RPN anchors sampled per image.")
+    rpn_fg_fraction: Fraction = setting(0.5, "The maximum share of positives in the RPN's sample.")
+    mask_crop_size: Count = setting(112, "The side that ground-truth mask crops are resized to.")
 
 
 class MaskArchitecture(Architecture):
     min_level: Level | Auto = _with_default(Architecture, "min_level", 2)
     max_level: Level | Auto = _with_default(Architecture, "max_level", 6)
-    include_mask: bool = setting(True, "False gives Faster R-CNN, which needs only boxes.")
-    mask_target_size: Count = setting(28, "Side of a predicted mask; an even number.")
+    include_mask: bool = setting(True, "Predict masks; false gives Faster R-CNN.")
+    mask_target_size: Count = setting(28, "The side of a predicted mask, which must be even.")
 
     @model_validator(mode="after")
     def _even(self) -> Self:
@@ -53,10 +44,10 @@ class MaskPostprocess(Postprocess):
 
 
 class ConvHead(Section):
-    num_convs: Natural = setting(4, "Convolutions of 3 x 3.")
-    num_filters: Count = setting(256, "Their channels.")
+    num_convs: Natural = setting(4, "The number of 3 x 3 convolutions in the head.")
+    num_filters: Count = setting(256, "The number of channels in the head's convolutions.")
     use_separable_conv: bool = setting(False, "Use depthwise separable convolutions.")
-    use_batch_norm: bool = setting(False, "Normalise after each layer.")
+    use_batch_norm: bool = setting(False, "Apply batch norm after each hidden layer.")
 
 
 class RpnHead(ConvHead):
@@ -65,54 +56,62 @@ class RpnHead(ConvHead):
 
 class BoxHead(ConvHead):
     num_convs: Natural = _with_default(ConvHead, "num_convs", 0)
-    num_fcs: Natural = setting(2, "Fully connected layers.")
-    fc_dims: Count = setting(1024, "Their width.")
-    class_shortcut: bool = setting(False, "Add class logits straight from the backbone.")
+    num_fcs: Natural = setting(2, "The number of fully connected layers in the box head.")
+    fc_dims: Count = setting(1024, "The width of the box head's fully connected layers.")
+    class_shortcut: bool = setting(False, "Add class logits from a linear layer on the backbone.")
 
 
 class RoiAlign(Section):
-    box_size: Count = setting(7, "Side of the features that the box head gets.")
-    sampling_ratio: Count = setting(1, "Samples along each side of a bin.")
+    box_size: Count = setting(7, "The side of RoIAlign's output for the box head.")
+    sampling_ratio: Count = setting(1, "The number of samples along each side of a RoIAlign bin.")
 
 
 class RoiProposal(Section):
-    rpn_pre_nms_top_k: Count = setting(2000, "Proposals per level that enter NMS in training.")
-    rpn_post_nms_top_k: Count = setting(1000, "Proposals per image that leave it.")
-    rpn_nms_threshold: Fraction = setting(0.7, "Overlap at which the weaker of a level goes.")
-    rpn_score_threshold: Fraction = setting(0.0, "Lowest objectness that is kept.")
-    rpn_min_size_threshold: NonNegative = setting(0.0, "Shortest side that is kept, in pixels.")
-    test_rpn_pre_nms_top_k: Count | Auto = setting(1000, "The same in prediction.")
-    test_rpn_post_nms_top_k: Count | Auto = setting(1000, "The same in prediction.")
-    test_rpn_nms_threshold: Fraction = setting(0.7, "The same in prediction.")
-    test_rpn_score_threshold: Fraction = setting(0.0, "The same in prediction.")
-    test_rpn_min_size_threshold: NonNegative = setting(0.0, "The same in prediction.")
+    rpn_pre_nms_top_k: Count = setting(2000, "The training proposal count per level, before NMS.")
+    rpn_post_nms_top_k: Count = setting(1000, "The training proposal count per image, after NMS.")
+    rpn_nms_threshold: Fraction = setting(0.7, "The IoU threshold of the RPN's NMS in training.")
+    rpn_score_threshold: Fraction = setting(0.0, "The minimum objectness of a training proposal.")
+    rpn_min_size_threshold: NonNegative = setting(
+        0.0, "The minimum side of a training proposal, in pixels."
+    )
+    test_rpn_pre_nms_top_k: Count | Auto = setting(
+        1000, "The number of proposals per level before NMS at test time."
+    )
+    test_rpn_post_nms_top_k: Count | Auto = setting(
+        1000, "The number of proposals per image after NMS at test time."
+    )
+    test_rpn_nms_threshold: Fraction = setting(0.7, "The RPN's NMS IoU threshold at test time.")
+    test_rpn_score_threshold: Fraction = setting(0.0, "The minimum RPN objectness at test time.")
+    test_rpn_min_size_threshold: NonNegative = setting(
+        0.0, "The minimum side of a proposal at test time, in pixels."
+    )
 
 
 class RoiSampling(Section):
-    num_samples_per_image: Count = setting(512, "Regions per image that train the box head.")
-    fg_fraction: Fraction = setting(0.25, "The most of them that are objects.")
-    fg_iou_thresh: Fraction = setting(0.5, "A region is an object from this IoU.")
-    bg_iou_thresh_hi: Fraction = setting(0.5, "It is background below this IoU...")
-    bg_iou_thresh_lo: Fraction = setting(0.0, "...and from this one.")
-    mix_gt_boxes: bool = setting(True, "Sample from the true boxes too.")
+    num_samples_per_image: Count = setting(512, "The number of box head RoIs sampled per image.")
+    fg_fraction: Fraction = setting(0.25, "The maximum share of foreground in the sampled RoIs.")
+    fg_iou_thresh: Fraction = setting(0.5, "The lowest IoU of a foreground RoI.")
+    bg_iou_thresh_hi: Fraction = setting(0.5, "The IoU that a background RoI must stay below.")
+    bg_iou_thresh_lo: Fraction = setting(0.0, "The lowest IoU of a background RoI.")
+    mix_gt_boxes: bool = setting(True, "Add the ground-truth boxes to the proposals to sample.")
 
 
 class MaskSampling(Section):
-    num_mask_samples_per_image: Count = setting(128, "Regions per image that train the mask head.")
+    num_mask_samples_per_image: Count = setting(128, "The number of mask RoIs per image.")
 
 
 class RpnScoreLoss(Section):
-    assignment: Literal["iou", "atss"] = setting("iou", "How anchors are matched to objects.")
-    weight: NonNegative = setting(1.0, "In the total loss.")
+    assignment: Literal["iou", "atss"] = setting("iou", "The rule that assigns anchors to objects.")
+    weight: NonNegative = setting(1.0, "The weight of the RPN's objectness loss.")
 
 
 class RpnBoxLoss(Section):
-    huber_loss_delta: Positive = setting(1 / 9, "Where the loss turns linear.")
-    weight: NonNegative = setting(1.0, "In the total loss.")
+    huber_loss_delta: Positive = setting(1 / 9, "The error at which the Huber loss turns linear.")
+    weight: NonNegative = setting(1.0, "The weight of the box regression loss.")
 
 
 class ClassLoss(Section):
-    weight: NonNegative = setting(2.0, "In the total loss; the legacy code counts it twice.")
+    weight: NonNegative = setting(2.0, "The class loss weight; the legacy code counts it twice.")
 
 
 class BoxLoss(RpnBoxLoss):
@@ -120,7 +119,7 @@ class BoxLoss(RpnBoxLoss):
 
 
 class MaskLoss(Section):
-    weight: NonNegative = setting(1.0, "In the total loss.")
+    weight: NonNegative = setting(1.0, "The weight of the mask loss.")
 
 
 class MaskRCNNParams(Params):
