@@ -1,5 +1,5 @@
-# DETR for fine-tuning on photographs, from weights that know COCO's classes already.
-# Classes of the same name are good from step 0; input.classes maps other names to COCO's.
+# DETR for fine-tuning on photographs, from weights trained on COCO.
+# A class with a COCO name keeps its trained weights; input.classes maps other names to COCO's.
 type: detr
 enable_summary: true
 
@@ -35,7 +35,9 @@ train:
     warmup_learning_rate: 0
     warmup_steps: 10%
 eval:
+  # Padding shifts DETR's outputs a little, and a batch of one needs none unless XLA is on.
   batch_size: 1
   every: 25%
+  # Fine-tuning on a few images of COCO's classes may not beat the starting weights.
   at_start: true
   num_images_to_visualize: 4

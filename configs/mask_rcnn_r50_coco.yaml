@@ -3,7 +3,7 @@
 # to say. It starts from random weights unless train.checkpoint.path names some.
 type: mask_rcnn
 
-# Whatever its own settings say, the legacy code has one such convolution and clips at 1.
+# Whatever its own settings say, the legacy code uses one RPN convolution and clips gradients at 1.
 rpn_head:
   num_convs: 1
 train:

@@ -1,10 +1,12 @@
-# RetinaNet for fine-tuning: a good detector soon, on a CPU too.
+# RetinaNet for fine-tuning. It reaches a good detector quickly, even on a CPU.
 # The classes, image size, pyramid, object limit and length come from the data.
+# The figures below are from `python -m benchmarks.choices`; docs/benchmarks.md gives the method.
 type: retinanet
 
 input:
   output_size: auto
   max_num_instances: auto
+  # Zooms and mosaics, turned off for the last epochs, add up to 0.06 AP in 800 to 1,540 steps.
   aug_scale_min: 0.8
   aug_scale_max: 1.25
   aug_mosaic: 0.5
@@ -29,7 +31,9 @@ retinanet_head:
   num_filters: 96
   share_tower: true
   background_channel: false
+  # A new head takes thousands of steps to learn many classes; a linear layer takes a few.
   class_shortcut: true
+  # The distribution focal loss lifts AP on the blood cells from 0.48 to 0.53.
   box_bins: 12
 retinanet_loss:
   assignment: atss
@@ -37,7 +41,9 @@ retinanet_loss:
   focal_loss_gamma: 2
   box_loss: giou
   box_loss_weight: 2
+  # With voting_iou and Adam's lower betas, this lifts AP on the nuclei from 0.44 to 0.48.
   balance_classes: true
+  # Normalising per image makes the loss independent of the number of devices.
   normalizer: image
 postprocess:
   score_threshold: 0.03
@@ -61,6 +67,8 @@ train:
   learning_rate:
     type: cosine
     init_learning_rate: 1e-3
+    # A lower backbone rate is a trade-off. It preserves the ImageNet features that photographs
+    # need (AP 0.04 to 0.11), but costs AP on 80 classes of drawn shapes (0.67 to 0.60).
     backbone_factor: 0.3
     warmup_learning_rate: 0
     warmup_steps: 5%

@@ -4,5 +4,5 @@
 type: retinanet
 
 train:
-  # The legacy executor clips at 1, whatever its own setting says.
+  # The legacy executor clips gradients at 1, whatever its own setting says.
   gradient_clip_norm: 1
