@@ -5,14 +5,13 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from configs import legacy, user_code, yaml_text
 from configs.errors import InputError, blaming
+from configs.legacy import Tree
 
-Tree = dict[str, Any]
 _KEY = r"[A-Za-z_][\w.]*\s*"
 SHIPPED = Path(__file__).parent
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
@@ -49,13 +48,10 @@ def merge(base: Tree, top: Tree) -> Tree:
 
 def class_settings(tree: Tree) -> list[tuple[Tree, str]]:
     """The section and key of each setting that names a class of the user's."""
-    parts = tree.get("architecture")
-    places = [(tree, "type"), (parts, "backbone"), (parts, "multilevel_features")]
-    return [
-        (section, key)
-        for section, key in places
-        if isinstance(section, dict) and isinstance(section.get(key), str) and ":" in section[key]
-    ]
+    keys = [(tree, "type")]
+    if isinstance(parts := tree.get("architecture"), dict):
+        keys += [(parts, "backbone"), (parts, "multilevel_features")]
+    return [(at, key) for at, key in keys if isinstance(at.get(key), str) and ":" in at[key]]
 
 
 def nested(key: str, value: object) -> Tree:
@@ -70,12 +66,10 @@ def _find(name: str, beside: Path, asker: Path | None = None) -> Path:
         if path.is_file() and path.resolve() != asker:
             return path.resolve()
     nearest = difflib.get_close_matches(name, shipped_recipes(), n=1)
-    raise InputError(
-        (f"{asker} extends '{name}', but there" if asker else f"{name}: there")
-        + " is no such recipe. "
-        + (f"Did you mean {nearest[0]}? " if nearest else "")
-        + f"Give a YAML file, or one of: {', '.join(shipped_recipes())}."
-    )
+    subject = f"{asker} extends '{name}', but there" if asker else f"{name}: there"
+    hint = f"Did you mean {nearest[0]}? " if nearest else ""
+    advice = f"Give a YAML file, or one of: {', '.join(shipped_recipes())}."
+    raise InputError(f"{subject} is no such recipe. {hint}{advice}")
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Tree:
@@ -103,16 +97,14 @@ def _parse_override(override: str) -> Tree:
     if os.path.isfile(override):
         return _read_file(Path(override).resolve(), ())
     advice = "It is read as YAML; put a value in 'quotes' to pass it as text."
-    with blaming(f"--set {override}", advice, yaml.YAMLError):
+    flag = f"--set {override}"
+    with blaming(flag, advice, yaml.YAMLError):
         if re.match(rf"\s*{_KEY}=", override):
             tree: Tree = {}
             for assignment in re.split(rf",(?=\s*{_KEY}=)", override):
                 key, _, text = assignment.partition("=")
-                tree = merge(
-                    tree, nested(key.strip(), yaml_text.loads(text) if text.strip() else "")
-                )
+                value = yaml_text.loads(text) if text.strip() else ""
+                tree = merge(tree, nested(key.strip(), value))
         elif not isinstance(tree := yaml_text.loads(override), dict):
-            raise InputError(
-                f"--set {override}: write KEY=VALUE, a YAML map, or the path of a file."
-            )
+            raise InputError(f"{flag}: write KEY=VALUE, a YAML map, or the path of a file.")
     return legacy.translate(tree)

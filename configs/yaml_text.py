@@ -35,24 +35,21 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         if isinstance(node, yaml.CollectionNode) and not is_alias:
             parts = node.value if isinstance(node, yaml.SequenceNode) else [*chain(*node.value)]
-            # A collection with no size yet is one that holds itself.
-            sizes = (
-                1 if isinstance(p, yaml.ScalarNode) else self._sizes.get(id(p), math.inf)
-                for p in parts
-            )
-            self._sizes[id(node)] = 1 + sum(sizes)
+            inner = [part for part in parts if not isinstance(part, yaml.ScalarNode)]
+            # A collection that has no size yet is one that contains itself.
+            inner_size = sum(self._sizes.get(id(part), math.inf) for part in inner)
+            self._sizes[id(node)] = 1 + len(parts) - len(inner) + inner_size
             if self._sizes[id(node)] > limits.YAML_VALUES:
                 raise yaml.YAMLError(f"it expands past the limit of {limits.YAML_VALUES:,} values")
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
-                )
-            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"the key '{key.value}' stands twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 

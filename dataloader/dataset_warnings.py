@@ -16,12 +16,8 @@ _TOO_SMALL = 3  # pixels across, in the model's input
 
 
 def across_splits(data: DataSet) -> list[Problem]:
-    return [
-        *_duplicate_boxes(data),
-        *_absent_classes(data),
-        *_similar_classes(data),
-        *_shared_images(data),
-    ]
+    checks = _duplicate_boxes, _absent_classes, _similar_classes, _shared_images
+    return [problem for check in checks for problem in check(data)]
 
 
 def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
@@ -37,9 +33,8 @@ def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
 
 def _duplicate_boxes(data: DataSet) -> Iterator[Problem]:
     for record in (record for split in data.splits.values() for record in split.records):
-        for (name, (y0, x0, y1, x1)), count in Counter(
-            (o.name, o.box) for o in record.objects
-        ).items():
+        counts = Counter((each.name, each.box) for each in record.objects)
+        for (name, (y0, x0, y1, x1)), count in counts.items():
             if count > 1:
                 message = f"{record.path}: {name} at ({x0:g}, {y0:g}, {x1:g}, {y1:g})"
                 yield from [Problem("duplicate_box", record.path, message)] * (count - 1)
@@ -61,9 +56,8 @@ def _similar_classes(data: DataSet) -> Iterator[Problem]:
     for name in dict.fromkeys(name for split in splits for name in split.category_ids):
         other = first.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(), name)
         if other != name:
-            yield Problem(
-                "similar_classes", splits[0].records[0].label_file, f"{other!r} and {name!r}"
-            )
+            file = splits[0].records[0].label_file
+            yield Problem("similar_classes", file, f"{other!r} and {name!r}")
 
 
 def _shared_images(data: DataSet) -> Iterator[Problem]:
@@ -72,16 +66,12 @@ def _shared_images(data: DataSet) -> Iterator[Problem]:
         for record in split.records:
             if not record.stored:
                 by_size[os.path.getsize(record.path)].append((name, record.path))
-    for alike in by_size.values():
-        if (
-            len({name for name, _ in alike}) > 1
-        ):  # only these can be the same, so only they are read
+    for same_size in by_size.values():
+        if len({name for name, _ in same_size}) > 1:  # only these can be equal, so read no others
             first: dict[bytes, tuple[str, Path]] = {}
-            for name, path in alike:
-                other, twin = first.setdefault(
-                    hashlib.sha256(path.read_bytes()).digest(), (name, path)
-                )
+            for name, path in same_size:
+                digest = hashlib.sha256(path.read_bytes()).digest()
+                other, twin = first.setdefault(digest, (name, path))
                 if other != name:
-                    yield Problem(
-                        "image_in_two_splits", path, f"{path} in {name} is {twin} in {other}"
-                    )
+                    message = f"{path} in {name} is {twin} in {other}"
+                    yield Problem("image_in_two_splits", path, message)

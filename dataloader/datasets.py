@@ -14,7 +14,7 @@ from configs.schema import is_url
 from dataloader import dataset_warnings, formats, images, label_repair
 from dataloader.folder import Folder
 from dataloader.formats import tfrecord
-from dataloader.records import DataSet, Id, Split, in_bulk
+from dataloader.records import DataSet, Id, Record, Split, in_bulk
 
 
 @in_bulk()
@@ -26,9 +26,8 @@ def read(
     if is_url(path) or (set("*?[") & set(path) and not os.path.exists(path)):
         data = tfrecord.read_pattern(path)
     else:
-        data = _read_folder(
-            Folder(Path(path), Path(images_dir).expanduser() if images_dir else None), format_
-        )
+        images_path = Path(images_dir).expanduser() if images_dir else None
+        data = _read_folder(Folder(Path(path), images_path), format_)
     if not any(split.records for split in data.splits.values()):
         raise InputError(f"{path}: the labels list no images. Export them again.")
     data = label_repair.checked(_with_distinct_ids(data))
@@ -40,34 +39,30 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
     names = [module.name for module in pkgutil.iter_modules(formats.__path__)]
     if format_ and format_ not in names:
         raise InputError(f"--format cannot be '{format_}': give one of {', '.join(names)}.")
-    readers = [
-        importlib.import_module(f"{formats.__name__}.{n}")
-        for n in ([format_] if format_ else names)
-    ]
+    tried = [format_] if format_ else names
+    readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in tried]
     found = [data for reader in readers if (data := reader.read(folder))]
     if not found:
         holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
         raise InputError(
-            f"{folder.path} holds {holds} in a known format: {format_ or ', '.join(names)}. "
+            f"{folder.path} holds {holds} in a known format: {', '.join(tried)}. "
             "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
             "beside them, in a folder `images` beside `labels`, or named with --images."
         )
     if len(found) > 1:
-        formats_found = ", ".join(each.format for each in found)
-        raise InputError(
-            f"{folder.path} holds labels in several formats: {formats_found}. Choose with --format."
-        )
+        listed = ", ".join(each.format for each in found)
+        advice = "Choose with --format."
+        raise InputError(f"{folder.path} holds labels in several formats: {listed}. {advice}")
     return found[0]
 
 
 def hold_out(split: Split, seed: int) -> tuple[Split, Split]:
     """Parts a split into nine tenths and one tenth."""
     count = len(split.records)
-    held = set(np.random.default_rng(seed).permutation(count)[: max(1, round(count / 10))].tolist())
-    return (
-        split.with_records([each for row, each in enumerate(split.records) if row not in held]),
-        split.with_records([each for row, each in enumerate(split.records) if row in held]),
-    )
+    held_out = set(np.random.default_rng(seed).permutation(count)[: max(1, round(count / 10))])
+    train = [record for row, record in enumerate(split.records) if row not in held_out]
+    val = [record for row, record in enumerate(split.records) if row in held_out]
+    return split.with_records(train), split.with_records(val)
 
 
 def with_classes(split: Split, renames: dict[str, str]) -> Split:
@@ -85,18 +80,13 @@ def with_classes(split: Split, renames: dict[str, str]) -> Split:
     ids |= {name: highest + 1 + index for index, name in enumerate(absent)}
     records = split.records
     if any(renames.get(name) != name for name in split.category_ids):
-        records = [
-            replace(
-                record,
-                objects=tuple(
-                    replace(each, name=renames[each.name])
-                    for each in record.objects
-                    if each.name in renames
-                ),
-            )
-            for record in records
-        ]
+        records = [_renamed(record, renames) for record in records]
     return Split(records, {name: ids[name] for name in names})
+
+
+def _renamed(record: Record, renames: dict[str, str]) -> Record:
+    kept = (each for each in record.objects if each.name in renames)
+    return replace(record, objects=tuple(replace(each, name=renames[each.name]) for each in kept))
 
 
 def _with_distinct_ids(data: DataSet) -> DataSet:
@@ -104,10 +94,6 @@ def _with_distinct_ids(data: DataSet) -> DataSet:
     splits = {}
     for name, split in data.splits.items():
         uses = Counter(record.id for record in split.records)
-        splits[name] = split.with_records(
-            [
-                replace(each, id=str(each.path)) if uses[each.id] > 1 else each
-                for each in split.records
-            ]
-        )
+        records = [replace(r, id=str(r.path)) if uses[r.id] > 1 else r for r in split.records]
+        splits[name] = split.with_records(records)
     return replace(data, splits=splits)

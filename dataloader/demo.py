@@ -31,6 +31,7 @@ SHAPES = {
 
 def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
     """Writes the set into `folder` in COCO's layout, with masks."""
+    height, width = SIZE
     (folder / "annotations").mkdir(parents=True, exist_ok=True)
     for number, (split, count) in enumerate(images.items()):
         (folder / split).mkdir(exist_ok=True)
@@ -40,9 +41,7 @@ def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
             pixels, objects = picture(np.random.default_rng([seed, number, id_]))
             name = f"{split}_{id_:04}.png"
             (folder / split / name).write_bytes(cv2.imencode(".png", pixels)[1].tobytes())
-            coco["images"].append(
-                {"id": id_, "file_name": name, "height": SIZE[0], "width": SIZE[1]}
-            )
+            coco["images"].append({"id": id_, "file_name": name, "height": height, "width": width})
             for category_id, visible in objects:
                 mask = rle.encode(np.asfortranarray(visible))
                 coco["annotations"].append({

@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -15,17 +15,13 @@ from dataloader import images
 from dataloader.records import Record
 
 _SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 
 
+@functools.lru_cache(maxsize=256)
 def split_named(*names: str) -> str | None:
     """The last split that these names speak of: `instances_val2017` is `val`."""
     words = re.findall(r"[a-z]+", " ".join(names).lower())
@@ -34,12 +30,7 @@ def split_named(*names: str) -> str | None:
 
 def split_of_folder(path: Path) -> str | None:
     """By the two folders that a file is in, as in `train/images` and `images/train`."""
-    return _split_of_names(path.parts[-3:-1])
-
-
-@functools.lru_cache(maxsize=256)
-def _split_of_names(names: tuple[str, ...]) -> str | None:
-    return split_named(*names)
+    return split_named(*path.parts[-3:-1])
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -47,9 +38,8 @@ def files_under(root: Path) -> Iterator[Path]:
     visited = set()
     for parent, folders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
-        if real in visited or (
-            parent != str(root) and {"params.yaml", "metrics.jsonl"} <= set(names)
-        ):
+        is_run = parent != str(root) and {"params.yaml", "metrics.jsonl"} <= set(names)
+        if real in visited or is_run:
             folders.clear()
             continue
         visited.add(real)
@@ -75,10 +65,8 @@ def one_per_split(files: list[Path], folder: "Folder") -> dict[str, Path]:
         by_split[folder.split_of(path) or "train"].append(path)
     for name, paths in by_split.items():
         if len(paths) > 1:
-            raise InputError(
-                f"{some_of(paths)} could each be the {name} labels. Choose by giving the files "
-                "to --data and --val_data."
-            )
+            advice = "Choose by giving the files to --data and --val_data."
+            raise InputError(f"{some_of(paths)} could each be the {name} labels. {advice}")
     return {name: paths[0] for name, paths in by_split.items()}
 
 
@@ -137,8 +125,8 @@ class Folder:
             return candidates[0] if candidates else None
 
         def fit(path: Path) -> tuple[int, ...]:
-            shared_tail = _alike(path.parts[::-1], written[::-1])
-            shared_head = _alike(path.parts, label_file.parts)
+            shared_tail = _common_length(path.parts[::-1], written[::-1])
+            shared_head = _common_length(path.parts, label_file.parts)
             same_split = split is not None and split_of_folder(path) == split
             # VOC keeps a PNG of class colours under each photograph's name.
             is_photograph = not path.parent.name.startswith("Segmentation")
@@ -146,10 +134,8 @@ class Folder:
 
         second, best = sorted(candidates, key=fit)[-2:]
         if fit(second) == fit(best):
-            raise InputError(
-                f"{label_file}: '{name}' could be {best} or {second}. "
-                "Name the images' folder with --images, or remove one of the two."
-            )
+            advice = "Name the images' folder with --images, or remove one of the two."
+            raise InputError(f"{label_file}: '{name}' could be {best} or {second}. {advice}")
         return best
 
     @functools.cached_property
@@ -170,12 +156,12 @@ class Folder:
         return by_stem
 
 
-def _images(paths: Iterator[Path] | list[Path]) -> list[Path]:
+def _images(paths: Iterable[Path]) -> list[Path]:
     return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
 
 
-def _alike(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    """How many parts the two have in common, from the start."""
+def _common_length(first: tuple[str, ...], second: tuple[str, ...]) -> int:
+    """The number of leading parts that two paths share."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 

@@ -86,10 +86,8 @@ def crop(pixels: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:
     y0, x0, y1, x1 = box
     step_y, step_x = (y1 - y0) / side, (x1 - x0) / side
     to_source = np.array([[step_x, 0, x0 + step_x / 2 - 0.5], [0, step_y, y0 + step_y / 2 - 0.5]])
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(
-        pixels, to_source, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
-    )
+    flags, border = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
+    return cv2.warpAffine(pixels, to_source, (side, side), flags=flags, borderMode=border)
 
 
 def square(mask: Segmentation, box: np.ndarray, height: int, width: int, side: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from configs.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 Batch = dict[str, tf.Tensor]
+Share = tf.distribute.InputContext | None  # says which part of each batch is this worker's
 
 
 class Examples(abc.ABC):
@@ -85,9 +86,7 @@ class Pipeline:
         epoch, index = divmod(position, int(self._ends[-1]))
         return int(self._order(epoch)[index])
 
-    def training(
-        self, batch_size: int, position: int = 0, share: tf.distribute.InputContext | None = None
-    ) -> tf.data.Dataset:
+    def training(self, batch_size: int, position: int = 0, share: Share = None) -> tf.data.Dataset:
         """Augmented batches without end, starting `position` examples into the run.
 
         With `share`, these are one worker's parts of them, one for each of its devices in turn.
@@ -102,9 +101,7 @@ class Pipeline:
 
         return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size, share)
 
-    def evaluation(
-        self, batch_size: int, share: tf.distribute.InputContext | None = None
-    ) -> tf.data.Dataset:
+    def evaluation(self, batch_size: int, share: Share = None) -> tf.data.Dataset:
         """Every example in order and unchanged, padded to whole batches; then the same again."""
         count = len(self.examples)
 
@@ -124,11 +121,7 @@ class Pipeline:
         return np.searchsorted(self._ends, order + rng.random(), side="right")
 
     def _batches(
-        self,
-        numbers: tf.data.Dataset,
-        example: Callable[[int], Arrays],
-        batch_size: int,
-        share: tf.distribute.InputContext | None,
+        self, numbers: tf.data.Dataset, load: Callable[[int], Arrays], batch_size: int, share: Share
     ) -> tf.data.Dataset:
         if share:
             workers, worker = share.num_input_pipelines, share.input_pipeline_id
@@ -139,12 +132,13 @@ class Pipeline:
 
         def on_host(number: np.int64) -> list[np.ndarray]:
             try:
-                arrays = example(int(number))
+                arrays = load(int(number))
             except InputError as error:
                 self._fault = error
                 raise
             return [arrays[key] for key in spec]
 
+        @tf.autograph.experimental.do_not_convert
         def in_graph(number: tf.Tensor) -> Batch:
             tensors = tf.numpy_function(on_host, [number], [each.dtype for each in spec.values()])
             named = zip(spec, tensors, strict=True)
@@ -152,15 +146,8 @@ class Pipeline:
 
         # Only for a data set that never ends does tf.distribute keep the batch size static.
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-        examples = (
-            numbers.repeat()
-            .apply(endless)
-            .map(
-                tf.autograph.experimental.do_not_convert(in_graph),
-                num_parallel_calls=os.cpu_count(),
-                deterministic=True,
-            )
-        )
+        numbers = numbers.repeat().apply(endless)
+        examples = numbers.map(in_graph, num_parallel_calls=os.cpu_count(), deterministic=True)
         # On threads of its own, loading need not queue behind the step's operations.
         options = tf.data.Options()
         options.threading.private_threadpool_size = os.cpu_count()

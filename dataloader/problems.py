@@ -11,6 +11,7 @@ from dataloader.records import DataSet, Problem
 # Past this share of the images or objects, the cause is the data's layout and not a stray file.
 LARGE_SHARE = 0.25
 A_FEW = 3
+_EXPORT_AGAIN = "Export the labels again."
 
 
 class Kind(NamedTuple):
@@ -33,15 +34,13 @@ KINDS = {
         "Strip the EXIF orientation, or label them as displayed.",
         "image",
     ),
-    "mask_size": Kind(
-        "Images skipped whose masks have another size", "Export the labels again.", "image"
-    ),
+    "mask_size": Kind("Images skipped whose masks have another size", _EXPORT_AGAIN, "image"),
     "wrong_size": Kind(
         "Images of another size than their labels say",
         "Boxes are taken as written; if the images were resized, scale the labels too.",
     ),
     "unknown_id": Kind(
-        "Objects of an undeclared image or category dropped", "Export the labels again.", "object"
+        "Objects of an undeclared image or category dropped", _EXPORT_AGAIN, "object"
     ),
     "degenerate_box": Kind(
         "Boxes with no area in the image dropped", "Correct or delete them.", "object"
@@ -87,13 +86,12 @@ def report(data: DataSet, strict: bool) -> None:
     kept = {"image": len(records), "object": sum(len(record.objects) for record in records)}
     for unit, count in kept.items():
         lost = [problem for problem in data.problems if KINDS[problem.kind].costs == unit]
-        if lost and (not count or too_many(len(lost), len(lost) + count)):
-            total = len(lost) + count
+        total = len(lost) + count
+        if lost and (not count or too_many(len(lost), total)):
             raise InputError(f"{len(lost)} of {total} {unit}s are unusable. {summarise(lost)[0]}")
-    if strict and (
-        faults := summarise(each for each in data.problems if KINDS[each.kind].is_fault)
-    ):
-        raise InputError(f"input.strict refuses the data. {' '.join(faults)}")
+    faults = [problem for problem in data.problems if KINDS[problem.kind].is_fault]
+    if strict and faults:
+        raise InputError(f"input.strict refuses the data. {' '.join(summarise(faults))}")
     for line in summarise(data.problems):
         log.warning(line)
 

@@ -14,34 +14,26 @@ from dataloader import images, masks
 from dataloader.folder import Folder, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
+_SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask")
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
+
 
 def read(folder: Folder) -> DataSet | None:
     records, problems = [], list[Problem]()
-    # A COCO file can be huge, and is told apart without parsing it twice.
-    for path in (
-        each
-        for each in folder.files(".json")
-        if b"imagePath" in each.read_bytes().replace(b"\0", b"")
-    ):
+    for path in folder.files(".json"):
+        if b"imagePath" not in path.read_bytes().replace(b"\0", b""):
+            continue  # it may be a huge COCO file, which should not be parsed twice
         content = read_json(path)
         if isinstance(content, dict) and "shapes" in content:
-            with blaming(
-                path,
-                "It is not as LabelMe writes it.",
-                LookupError,
-                TypeError,
-                ValueError,
-                AttributeError,
-            ):
+            with blaming(path, "It is not as LabelMe writes it.", *_MALFORMED):
                 records.append(_record(content, path, folder, problems))
     return DataSet.of("labelme", folder.by_split(records), problems) if records else None
 
 
 def _record(content: dict[str, Any], path: Path, folder: Folder, problems: list[Problem]) -> Record:
     height, width = (int(content.get(key) or 0) for key in ("imageHeight", "imageWidth"))
-    image = folder.image(path.stem, path, any_suffix=True) or folder.image(
-        content["imagePath"], path
-    )
+    image = folder.image(path.stem, path, any_suffix=True)
+    image = image or folder.image(content["imagePath"], path)
     limits.check_pixels(height, width, path)
     stored = None
     if image is None and content.get("imageData"):
@@ -50,20 +42,14 @@ def _record(content: dict[str, Any], path: Path, folder: Folder, problems: list[
 
     groups: dict[object, list[dict[str, Any]]] = {}  # shapes of one label and group are one object
     for index, shape in enumerate(content["shapes"]):
-        if (kind := shape.get("shape_type") or "polygon") in (
-            "rectangle",
-            "polygon",
-            "circle",
-            "mask",
-        ):
+        if (kind := shape.get("shape_type") or "polygon") in _SHAPE_TYPES:
             group = shape.get("group_id")
             groups.setdefault(index if group is None else (shape["label"], group), []).append(shape)
         else:
             problems.append(Problem("unsupported_shape", path, f"{path}: a {kind}"))
     objects = tuple(_object(shapes, height, width, path) for shapes in groups.values())
-    return Record(
-        path.stem, image or path.parent / content["imagePath"], height, width, objects, path, stored
-    )
+    image = image or path.parent / content["imagePath"]
+    return Record(path.stem, image, height, width, objects, path, stored)
 
 
 def _embedded_image(path: Path) -> np.ndarray:
@@ -84,24 +70,17 @@ def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -
             patch = images.decode(base64.b64decode(shape["mask"]), path, cv2.IMREAD_GRAYSCALE)
             x, y = points[0].astype(int)
             painted = np.zeros((height, width), np.uint8) if painted is None else painted
-            painted[y : y + patch.shape[0], x : x + patch.shape[1]] |= patch[
-                : height - y, : width - x
-            ]
-            points = np.array([[x, y], [x + patch.shape[1], y + patch.shape[0]]], float)
+            bottom, right = y + patch.shape[0], x + patch.shape[1]
+            painted[y:bottom, x:right] |= patch[: height - y, : width - x]
+            points = np.array([[x, y], [right, bottom]], float)
         elif kind != "rectangle":
             polygons.append(points.ravel().tolist())
         corners.append(points)
-    (x0, y0), (x1, y1) = (
-        np.concatenate(corners).min(0).tolist(),
-        np.concatenate(corners).max(0).tolist(),
-    )
+    points = np.concatenate(corners)
+    (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
     mask = masks.usable(polygons)
     if painted is not None:
         whole = painted | (masks.decode(mask, height, width) if mask else 0)
         mask = masks.portable(lambda: whole)
-    return Object(
-        str(shapes[0]["label"]),
-        (y0, x0, y1, x1),
-        mask=mask,
-        area=masks.area(mask) if mask else None,
-    )
+    area = masks.area(mask) if mask else None
+    return Object(str(shapes[0]["label"]), (y0, x0, y1, x1), mask=mask, area=area)

@@ -9,7 +9,7 @@ import functools
 import io
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class _Stored:
     file: str
     offset: int
     length: int
-    mask: int | None = field(default=None)
+    mask: int | None = None
 
     def __call__(self) -> np.ndarray:
         features = _features_at(self.file, self.offset, self.length)
@@ -76,10 +76,8 @@ def write(split: Split, prefix: str) -> None:
     shards = -(-len(split.records) // _RECORDS_PER_SHARD)
     for shard in range(shards):
         path = f"{prefix}-{shard:05}-of-{shards:05}.tfrecord"
-        with (
-            blaming(path, "Give another folder.", tf.errors.OpError),
-            tf.io.TFRecordWriter(path) as out,
-        ):
+        advice = "Give another folder."
+        with blaming(path, advice, tf.errors.OpError), tf.io.TFRecordWriter(path) as out:
             for record in split.records[shard * _RECORDS_PER_SHARD :][:_RECORDS_PER_SHARD]:
                 example = tf.train.Example()
                 for key, (kind, values) in _features_of(record, labels).items():
@@ -122,9 +120,8 @@ def _record(features: Any, stored: _Stored, ids: dict[str, Id]) -> Record:
     )
     has_masks = count > 0 and len(features["image/object/mask"].bytes_list.value) == count
     objects = []
-    for index, (name, label, (y0, x0, y1, x1), crowd, area) in enumerate(
-        zip(*columns, strict=True)
-    ):
+    rows = zip(*columns, strict=True)
+    for index, (name, label, (y0, x0, y1, x1), crowd, area) in enumerate(rows):
         ids.setdefault(name, label)
         mask = _Stored(stored.file, stored.offset, stored.length, index) if has_masks else None
         box = y0 * height, x0 * width, y1 * height, x1 * width
@@ -132,9 +129,8 @@ def _record(features: Any, stored: _Stored, ids: dict[str, Id]) -> Record:
     source_id = b"".join(features["image/source_id"].bytes_list.value).decode()
     file = Path(stored.file)
     name = file / (source_id or f"byte {stored.offset}")
-    return Record(
-        plain_id(source_id or str(name)), name, height, width, tuple(objects), file, stored
-    )
+    id_ = plain_id(source_id or str(name))
+    return Record(id_, name, height, width, tuple(objects), file, stored)
 
 
 def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, Any]]:
@@ -153,13 +149,10 @@ def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, 
         "image/object/area": ("float", [each.size for each in objects]),
     }
     if any(each.mask for each in objects):
-        drawn = (
-            masks.decode(o.mask, *size) if o.mask else np.zeros(size, np.uint8) for o in objects
-        )
-        features["image/object/mask"] = (
-            "bytes",
-            [cv2.imencode(".png", m)[1].tobytes() for m in drawn],
-        )
+        empty = np.zeros(size, np.uint8)
+        drawn = (masks.decode(each.mask, *size) if each.mask else empty for each in objects)
+        pngs = [cv2.imencode(".png", each)[1].tobytes() for each in drawn]
+        features["image/object/mask"] = "bytes", pngs
     return {key: value for key, value in features.items() if len(value[1])}
 
 

@@ -17,9 +17,8 @@ def read(folder: Folder) -> DataSet | None:
     if not records:
         return None
     problems: list[Problem] = []
-    return DataSet.of(
-        "voc", _by_list(records, folder, problems) or folder.by_split(records), problems
-    )
+    splits = _by_list(records, folder, problems) or folder.by_split(records)
+    return DataSet.of("voc", splits, problems)
 
 
 class _Builder(ElementTree.TreeBuilder):
@@ -48,19 +47,13 @@ def _record(path: Path, folder: Folder) -> Record | None:
         return None
     # Files get renamed in pairs, which leaves `filename` stale: the XML's own name comes first.
     written = (root.findtext("filename") or "").strip()
-    image = (
-        folder.image(path.stem, path, any_suffix=True)
-        or folder.image(written, path)
-        or path.with_suffix(Path(written).suffix or ".jpg")
-    )
-    height, width = (_size(root.findtext(f"size/{side}")) for side in ("height", "width"))
+    image = folder.image(path.stem, path, any_suffix=True) or folder.image(written, path)
+    image = image or path.with_suffix(Path(written).suffix or ".jpg")
+    sides = ((root.findtext(f"size/{side}") or "").strip() for side in ("height", "width"))
+    # Anything but a whole number is taken as unknown, since the image's real size is what counts.
+    height, width = (int(side) if side.isdecimal() else 0 for side in sides)
     objects = tuple(_object(element, path) for element in root.findall("object"))
     return Record(path.stem, image, height, width, objects, path)
-
-
-def _size(text: str | None) -> int:
-    """0 for anything but a whole number: the image's real size is what counts."""
-    return int(text) if text and text.strip().isdecimal() else 0
 
 
 def _object(element: ElementTree.Element, path: Path) -> Object:

@@ -23,7 +23,7 @@ from dataloader.records import DataSet, Object, Problem, Record, Split
 
 
 @dataclass(frozen=True)
-class _Description:
+class _Config:
     file: Path
     names: dict[int, str]
     sources: dict[str, list[str]]  # by split: folders of images, and files that list images
@@ -32,13 +32,12 @@ class _Description:
 
 
 def read(folder: Folder) -> DataSet | None:
-    description = _ultralytics(folder) or _darknet(folder)
-    if description is None:
+    if not (config := _ultralytics(folder) or _darknet(folder)):
         return None
-    labels = _Labels(folder, description.root)
+    labels = _Labels(folder, config.root)
     paths = {
-        split: [image for source in sources for image in _images(source, description, folder)]
-        for split, sources in description.sources.items()
+        split: [image for source in sources for image in _images(source, config, folder)]
+        for split, sources in config.sources.items()
     }
     if not paths:
         paths = defaultdict(list)
@@ -48,20 +47,19 @@ def read(folder: Folder) -> DataSet | None:
             paths[(folder.split_of(label.parent) if inside else None) or "train"].append(image)
 
     splits, problems = {}, list[Problem]()
-    ids: dict[str, int | str] = {name: number for number, name in description.names.items()}
+    ids: dict[str, int | str] = {name: number for number, name in config.names.items()}
     for split, listed in paths.items():
-        records = [_record(each, labels.of(each, split), description, problems) for each in listed]
+        records = [_record(each, labels.of(each, split), config, problems) for each in listed]
         splits[split] = Split(records, ids)
     if not labels.used:  # a list of classes also lies beside labels of other formats
         return None
-    if not any(source.endswith(".txt") for each in description.sources.values() for source in each):
-        problems += [
-            Problem("missing_image", p, f"{p}: no image of its name") for p in labels.unused()
-        ]
+    if not any(source.endswith(".txt") for each in config.sources.values() for source in each):
+        for path in labels.unused():
+            problems.append(Problem("missing_image", path, f"{path}: no image of its name"))
     return DataSet("yolo", splits, problems)
 
 
-def _ultralytics(folder: Folder) -> _Description | None:
+def _ultralytics(folder: Folder) -> _Config | None:
     found: dict[Path, dict[str, Any]] = {}
     for path in folder.files(".yaml", ".yml"):
         with blaming(path, "Correct the YAML.", yaml.YAMLError):
@@ -72,39 +70,35 @@ def _ultralytics(folder: Folder) -> _Description | None:
             found[path] = content
     if not found:
         return None
-    (path, content), *others = found.items()
-    if others:
-        raise InputError(
-            f"{some_of(found)} each describe a data set. Choose by giving one to --data."
-        )
-    with blaming(
-        path, "`names` must be a list, or a map from numbers.", ValueError, AttributeError
-    ):
+    if len(found) > 1:
+        advice = "Choose by giving one to --data."
+        raise InputError(f"{some_of(found)} each describe a data set. {advice}")
+    [(path, content)] = found.items()
+    advice = "`names` must be a list, or a map from numbers."
+    with blaming(path, advice, ValueError, AttributeError):
         listed = content["names"]
         pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
         names = {int(number): str(name) for number, name in pairs}
     root = path.parent / str(content.get("path") or "").replace("\\", "/")
     root = root if root.is_dir() else path.parent
-    return _Description(path, names, _sources(content), root, "kpt_shape" in content)
+    return _Config(path, names, _sources(content), root, "kpt_shape" in content)
 
 
-def _darknet(folder: Folder) -> _Description | None:
+def _darknet(folder: Folder) -> _Config | None:
     around = folder.around(".data", ".txt", ".names")
-    candidates = around.files(".names", ".labels") or around.files(".txt")
+    texts = around.files(".txt")
+    candidates = around.files(".names", ".labels") or texts
     files = [path for path in candidates if path.suffix != ".txt" or path.name == "classes.txt"]
-    if not files or len(around.files(".txt")) <= (files[0].suffix == ".txt"):
+    if not files or len(texts) <= (files[0].suffix == ".txt"):
         return None
     if any(read_lines(other) != read_lines(files[0]) for other in files[1:]):
         raise InputError(f"{some_of(files)} list different classes. Make them agree.")
     names = dict(enumerate(filter(None, read_lines(files[0]))))
-    lists = {
-        path.stem: str(path) for path in around.files(".txt") if path.parent == files[0].parent
-    }
-    sources = _sources(lists)
+    sources = _sources({path.stem: str(path) for path in texts if path.parent == files[0].parent})
     for path in around.files(".data")[:1]:
         pairs = (line.partition("#")[0].partition("=") for line in read_lines(path))
         sources = _sources({key.strip(): value.strip() for key, _, value in pairs})
-    return _Description(files[0], names, sources, files[0].parent)
+    return _Config(files[0], names, sources, files[0].parent)
 
 
 def _sources(entries: dict[str, Any]) -> dict[str, list[str]]:
@@ -119,22 +113,19 @@ def _locate(written: str, *bases: Path) -> Path | None:
     """A path as written, or else the longest end of it that exists: it may be another machine's."""
     parts = PureWindowsPath(written).parts
     endings = [written.replace("\\", "/"), *("/".join(parts[i:]) for i in range(1, len(parts)))]
-    return next(
-        (path for each in endings for base in bases if (path := base / each).exists()), None
-    )
+    paths = (base / ending for ending in endings for base in bases)
+    return next((path for path in paths if path.exists()), None)
 
 
-def _images(source: str, description: _Description, folder: Folder) -> list[Path]:
-    bases = description.root, description.file.parent
+def _images(source: str, config: _Config, folder: Folder) -> list[Path]:
+    bases = config.root, config.file.parent
     path = _locate(source, *bases)
     if path is None and folder.images_dir:
         path = _locate(source, folder.images_dir)
     if path is None:
         if split_named(source) == "test":  # exports name one that they have not made
             return []
-        raise InputError(
-            f"{description.file} names {source}, which is not there. Correct the path."
-        )
+        raise InputError(f"{config.file} names {source}, which is not there. Correct the path.")
     if path.is_dir():
         return [each for each in files_under(path) if each.suffix.lower() in images.SUFFIXES]
     near = [] if folder.images_dir else [path.parent, *bases]
@@ -171,16 +162,11 @@ class _Labels:
     def unused(self) -> list[Path]:
         folders = {path.parent for path in self.used}
         paths = (path.resolve() for each in self._by_stem.values() for path in each)
-        return [
-            p
-            for p in paths
-            if p.parent in folders and p not in self.used and p.stem.lower() != "readme"
-        ]
+        unused = (path for path in paths if path.parent in folders and path not in self.used)
+        return [path for path in unused if path.stem.lower() != "readme"]
 
 
-def _record(
-    image: Path, label: Path | None, description: _Description, problems: list[Problem]
-) -> Record:
+def _record(image: Path, label: Path | None, config: _Config, problems: list[Problem]) -> Record:
     height = width = 0
     with contextlib.suppress(InputError):  # the checks will name the image
         height, width, _ = images.read_header(image)
@@ -188,9 +174,9 @@ def _record(
     for number, line in enumerate(read_lines(label) if label else [], start=1):
         if not line:
             continue
-        kind, values = _row(line, f"{label}, line {number}", description.has_keypoints)
-        if kind not in description.names:
-            message = f"{label}, line {number}: class {kind} is not in {description.file.name}"
+        kind, values = _row(line, f"{label}, line {number}", config.has_keypoints)
+        if kind not in config.names:
+            message = f"{label}, line {number}: class {kind} is not in {config.file.name}"
             problems.append(Problem("unknown_id", label or image, message))
             continue
         points, mask = np.reshape(values, (-1, 2)) * (width, height), None
@@ -200,21 +186,18 @@ def _record(
             low, high, mask = points.min(axis=0), points.max(axis=0), [points.ravel().tolist()]
         (x0, y0), (x1, y1) = low.tolist(), high.tolist()
         area = masks.area(mask) if mask else None
-        objects.append(Object(description.names[kind], (y0, x0, y1, x1), mask=mask, area=area))
-    return Record(image.stem, image, height, width, tuple(objects), label or description.file)
+        objects.append(Object(config.names[kind], (y0, x0, y1, x1), mask=mask, area=area))
+    return Record(image.stem, image, height, width, tuple(objects), label or config.file)
 
 
-def _row(line: str, place: str, has_keypoints: bool) -> tuple[int, list[float]]:
-    advice = (
-        "A row is a class number and then centre x, y, width, height, or a polygon's x y pairs."
-    )
-    with blaming(place, advice, ValueError):
+def _row(line: str, where: str, has_keypoints: bool) -> tuple[int, list[float]]:
+    form = "a class number and then centre x, y, width, height, or a polygon's x y pairs"
+    quoted = f"'{line[:60]}'"
+    with blaming(where, f"A row is {form}.", ValueError):
         kind, *values = map(float, line.split())
         values = values[:4] if has_keypoints else values
         if not kind.is_integer() or len(values) % 2 or len(values) < 4:
-            raise ValueError(f"'{line[:60]}' is no such row")
+            raise ValueError(f"{quoted} is no such row")
     if not all(math.isfinite(value) and abs(value) <= 2 for value in values):
-        raise InputError(
-            f"{place}: '{line[:60]}' is not in fractions of the image. Divide by its size."
-        )
+        raise InputError(f"{where}: {quoted} is not in fractions of the image. Divide by its size.")
     return int(kind), values

@@ -9,15 +9,11 @@ from configs import recipes
 from configs.errors import InputError
 from detection import __version__
 
+_DEVICE_FLAGS = ("num_gpus", "cpu_replicas", "all_reduce_alg", "num_packs")
+_CLUSTER_FLAGS = ("worker_hosts", "task_index", "tpu")
 _SETTING_FLAGS = {
     "strategy_type": "strategy_type",
-    **{
-        name: f"strategy_config.{name}"
-        for name in (
-            *("num_gpus", "cpu_replicas", "all_reduce_alg", "num_packs"),
-            *("worker_hosts", "task_index", "tpu"),
-        )
-    },
+    **{name: f"strategy_config.{name}" for name in _DEVICE_FLAGS + _CLUSTER_FLAGS},
     "enable_xla": "enable_xla",
     "training_file_pattern": "data.path",
     "eval_file_pattern": "data.val_path",
@@ -26,6 +22,7 @@ _SETTING_FLAGS = {
 }
 _RECIPE = "a YAML file, or a shipped recipe such as retinanet.yaml"
 _DATA = "a data set's folder or annotation file"
+_MODEL = "a run's folder, its model/ folder, or a DETR as hf://OWNER/NAME"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -43,17 +40,13 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--val_data", metavar="PATH", help="validation data that lies apart")
     train.add_argument("--model_dir", metavar="RUN", help="the run's folder; one in use resumes")
     train.add_argument("--minutes", type=float, metavar="M", help="train for about this long")
-    train.add_argument(
-        "--resume_from", metavar="CHECKPOINT", help="a name, step, pattern or `best`"
-    )
-
+    train.add_argument("--resume_from", metavar="CHECKPOINT", help="a name, step, pattern or best")
     _add_device_and_legacy_flags(train)
 
     inspect = command("inspect", "Say what a data set holds and what is wrong with it.")
     inspect.add_argument("path", metavar="PATH", help=_DATA)
-    inspect.add_argument(
-        "--config", default="retinanet.yaml", metavar="RECIPE", help="whose input size to check"
-    )
+    meaning = "the recipe whose input size the objects are checked against"
+    inspect.add_argument("--config", default="retinanet.yaml", metavar="RECIPE", help=meaning)
     inspect.add_argument("--show", metavar="FILE.png", help="draw a sheet of labelled samples")
     inspect.add_argument("--to_coco", metavar="DIR", help="write each split as DIR/SPLIT.json")
     inspect.add_argument("--to_tfrecord", metavar="DIR", help="or as DIR/SPLIT-*.tfrecord")
@@ -62,10 +55,8 @@ def build_parser() -> argparse.ArgumentParser:
     predict = command("predict", "Detect the objects in images and videos.")
     export = command("export", "Write a model as a file that runs without this project.")
     for each in (evaluate, predict, export):
-        kinds = "a run's folder, its model/ folder, or a DETR as hf://OWNER/NAME"
-        each.add_argument(
-            "model", metavar="MODEL", help=kinds + "; or an export" * (each != export)
-        )
+        meaning = _MODEL if each is export else f"{_MODEL}; or an exported model"
+        each.add_argument("model", metavar="MODEL", help=meaning)
         each.add_argument("--trust", action="store_true", help="run the model's own class's code")
     evaluate.add_argument("--data", metavar="PATH", help=_DATA)
     evaluate.add_argument("--split", metavar="NAME", help="train, val or test; by default val")
@@ -73,29 +64,18 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     predict.add_argument("--out", metavar="DIR", help="for predictions.json and the pictures")
     predict.add_argument("--to_coco", metavar="FILE", help="write them as labels to correct")
+    meaning = "the lowest confidence to keep; by default the model's own threshold"
+    predict.add_argument("--min_score", type=float, metavar="S", help=meaning)
+    meaning = "predict on overlapping tiles, by default as large as the training images"
     predict.add_argument(
-        "--min_score",
-        type=float,
-        metavar="S",
-        help="the lowest to keep; by default the model's own",
-    )
-    predict.add_argument(
-        "--tile",
-        nargs="?",
-        type=int,
-        const=True,
-        default=False,
-        metavar="SIDE",
-        help="work on overlapping tiles, by default as large as the training images",
+        "--tile", nargs="?", type=int, const=True, default=False, metavar="SIDE", help=meaning
     )
     export.add_argument("--format", required=True, choices=["saved_model", "litert", "onnx"])
     export.add_argument("--out", required=True, metavar="PATH")
-    export.add_argument(
-        "--precision", default="float32", choices=["float32", "float16", "int8"], help="for litert"
-    )
-    export.add_argument(
-        "--data", metavar="PATH", help="images to calibrate and check on; by default the run's"
-    )
+    precisions = ["float32", "float16", "int8"]
+    export.add_argument("--precision", default="float32", choices=precisions, help="for litert")
+    meaning = "the images to calibrate and check the export on; by default the run's data"
+    export.add_argument("--data", metavar="PATH", help=meaning)
 
     report = command("report", "Rewrite a run's report.html, even while the run goes on.")
     report.add_argument("run", metavar="RUN")
@@ -111,15 +91,11 @@ def build_parser() -> argparse.ArgumentParser:
     settings = command("settings", "List a recipe's settings, with their values and meanings.")
     settings.add_argument("config", metavar="RECIPE", help=_RECIPE)
 
+    flags = "--set", "--params_override"
+    meaning = "override a setting, as in train.batch_size=8; may be repeated"
     for each in (train, settings, inspect, check):
         each.add_argument(
-            "--set",
-            "--params_override",
-            action="append",
-            default=[],
-            dest="overrides",
-            metavar="KEY=VALUE",
-            help="override a setting, as in train.batch_size=8; repeats",
+            *flags, action="append", default=[], dest="overrides", metavar="KEY=VALUE", help=meaning
         )
     for each in (train, evaluate, inspect):
         each.add_argument("--images", metavar="DIR", help="images that lie apart from their labels")
@@ -151,25 +127,17 @@ def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
     if recipe and args.model:
         raise InputError("--config and --model each name a recipe. Give one of them.")
     if not recipe:
-        legacy_flags = (
-            args.model,
-            args.config_file,
-            args.training_file_pattern,
-            args.mode != "train",
-        )
-        if not any(legacy_flags) and (args.data or not overrides):
-            raise InputError(
-                f"Give --config: a YAML file, or one of {', '.join(recipes.shipped_recipes())}."
-            )
+        has_legacy_flag = args.model or args.config_file or args.training_file_pattern
+        if not has_legacy_flag and args.mode == "train" and (args.data or not overrides):
+            shipped = ", ".join(recipes.shipped_recipes())
+            raise InputError(f"Give --config: a YAML file, or one of {shipped}.")
         kind = args.model or (args.config_file and recipes.read(args.config_file).get("type"))
         if (recipe := f"{kind or 'retinanet'}_r50_coco.yaml") not in recipes.shipped_recipes():
-            raise InputError(
-                f"The legacy model {kind} is not supported; retinanet and mask_rcnn are."
-            )
+            supported = "retinanet and mask_rcnn"
+            raise InputError(f"The legacy model {kind} is not supported; {supported} are.")
     if args.checkpoint_path and args.mode != "eval_once":
-        raise InputError(
-            "--checkpoint_path is for --mode eval_once. Train from train.checkpoint.path."
-        )
+        advice = "Train from train.checkpoint.path."
+        raise InputError(f"--checkpoint_path is for --mode eval_once. {advice}")
     for flag, key in (_SETTING_FLAGS | {"format": "data.format"}).items():
         if (value := getattr(args, flag)) is not None:
             overrides.append(json.dumps(recipes.nested(key, value)))

@@ -23,16 +23,11 @@ def resolve(params: Params, workers: int = 1) -> Params:
         strategy = "mirrored" if several else "one_device"
         strategy = "multi_worker_mirrored" if workers > 1 else strategy
         strategy = "tpu" if params.use_tpu or config.tpu else strategy
-    if (
-        strategy in ("off", "one_device")
-        and max(config.cpu_replicas or 1, config.num_gpus or 1) > 1
-    ):
+    asked_devices = max(config.cpu_replicas or 1, config.num_gpus or 1)
+    if strategy in ("off", "one_device") and asked_devices > 1:
         raise InputError(f"Several devices need --strategy_type mirrored, not {strategy}.")
-    on_tpu, precision, xla = (
-        strategy == "tpu",
-        params.architecture.asked_precision,
-        params.enable_xla,
-    )
+    on_tpu = strategy == "tpu"
+    precision, xla = params.architecture.asked_precision, params.enable_xla
     if precision == "auto":
         precision = "bfloat16" if on_tpu or is_fast("bfloat16", gpus) else "float32"
     synchronised = params.norm_activation.use_sync_bn and strategy.endswith("mirrored")
@@ -75,9 +70,8 @@ def build_strategy(params: Params) -> tf.distribute.Strategy:
         tf.config.set_visible_devices(gpus, "GPU")
         if config.cpu_replicas:
             parts = [tf.config.LogicalDeviceConfiguration()] * config.cpu_replicas
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0], parts
-            )
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            tf.config.set_logical_device_configuration(cpu, parts)
     if kind == "off":
         return tf.distribute.get_strategy()
     if kind == "multi_worker_mirrored":
@@ -92,10 +86,8 @@ def build_strategy(params: Params) -> tf.distribute.Strategy:
         raise InputError(f"TensorFlow has started with fewer than {wanted} devices. Start anew.")
     if kind == "one_device":
         return tf.distribute.OneDeviceStrategy(devices[0])
-    algorithms = {None: "NcclAllReduce", "nccl": "NcclAllReduce"}
-    algorithm = _choice(
-        config, kind, algorithms | {"hierarchical_copy": "HierarchicalCopyAllReduce"}
-    )
+    nccl, hierarchical = "NcclAllReduce", "HierarchicalCopyAllReduce"
+    algorithm = _choice(config, kind, {None: nccl, "nccl": nccl, "hierarchical_copy": hierarchical})
     if gpus:
         reduction = getattr(tf.distribute, algorithm)(config.num_packs)
     elif config.all_reduce_alg:
@@ -113,19 +105,16 @@ def with_batches(params: Params, replicas: int, earlier: int | None = None) -> P
     """
     size, changes = params.train.batch_size, dict[str, object]()
     if size == "auto":
-        on_cpu = params.strategy_type != "tpu" and not _gpus(params.strategy_config)
+        on_cpu = _device_type(params) == "CPU"
         most = min(8 * replicas, int(params.train.samples_per_epoch) // _LEAST_STEPS_AN_EPOCH)
         size = _CPU_BATCH if on_cpu else max(_CPU_BATCH, most - most % replicas)
         size = earlier or size + -size % replicas
-        factor, rate = (
-            min(math.sqrt(size / _CPU_BATCH), _MOST_RATE_FACTOR),
-            params.train.learning_rate,
-        )
+        factor = min(math.sqrt(size / _CPU_BATCH), _MOST_RATE_FACTOR)
+        rate = params.train.learning_rate
         for name in ("init_learning_rate", "warmup_learning_rate", "min_learning_rate"):
             changes[f"train.learning_rate.{name}"] = factor * getattr(rate, name)
-        changes["train.learning_rate.learning_rate_levels"] = [
-            factor * each for each in rate.learning_rate_levels
-        ]
+        levels = [factor * each for each in rate.learning_rate_levels]
+        changes["train.learning_rate.learning_rate_levels"] = levels
     if size % replicas:
         raise InputError(
             f"train.batch_size is {size}, which {replicas} devices cannot share evenly. "
@@ -151,17 +140,15 @@ def distributed(
 
 
 def describe(params: Params, strategy: tf.distribute.Strategy) -> str:
-    kind = (
-        "TPU"
-        if params.strategy_type == "tpu"
-        else "GPU"
-        if _gpus(params.strategy_config)
-        else "CPU"
-    )
-    return (
-        f"{strategy.num_replicas_in_sync} {kind} ({params.strategy_type}), "
-        f"{params.architecture.precision}{', XLA' if params.enable_xla else ''}"
-    )
+    xla = ", XLA" if params.enable_xla else ""
+    devices = f"{strategy.num_replicas_in_sync} {_device_type(params)}"
+    return f"{devices} ({params.strategy_type}), {params.architecture.precision}{xla}"
+
+
+def _device_type(params: Params) -> str:
+    if params.strategy_type == "tpu":
+        return "TPU"
+    return "GPU" if _gpus(params.strategy_config) else "CPU"
 
 
 def _gpus(config: StrategyConfig) -> list[tf.config.PhysicalDevice]:

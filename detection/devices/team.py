@@ -47,20 +47,15 @@ class Team:
         advice = "It must hold `cluster` and `task`, as in TensorFlow's guide."
         with blaming("TF_CONFIG", advice, ValueError, KeyError, TypeError):
             config = json.loads(os.environ["TF_CONFIG"])
-            cluster, kind, index = (
-                config["cluster"],
-                config["task"]["type"],
-                config["task"]["index"],
-            )
-            places = [
-                (job, i) for job in ("chief", "worker") for i in range(len(cluster.get(job, [])))
-            ]
-        if (kind, index) not in places:
-            raise InputError(
-                f"{kind} {index} is none of the cluster's {len(places)} workers. Give each its "
-                "own --task_index, or task in TF_CONFIG, counting from 0."
-            )
-        return cls(len(places), places.index((kind, index)))
+            cluster, task = config["cluster"], config["task"]
+            kind, index = task["type"], task["index"]
+            jobs = "chief", "worker"
+            tasks = [(job, i) for job in jobs for i in range(len(cluster.get(job, [])))]
+        if (kind, index) not in tasks:
+            advice = "Give each its own --task_index, or task in TF_CONFIG, counting from 0."
+            fault = f"{kind} {index} is none of the cluster's {len(tasks)} workers."
+            raise InputError(f"{fault} {advice}")
+        return cls(len(tasks), tasks.index((kind, index)))
 
     def join(self, params: Params) -> None:
         """Waits for the other workers. It must come before any other use of TensorFlow."""
@@ -83,9 +78,9 @@ class Team:
 
     def chiefs(self, value: Any) -> Any:
         """The chief's JSON value, on every worker."""
-        return (
-            value if self.size == 1 else json.loads(self._bytes_of(0, json.dumps(value).encode()))
-        )
+        if self.size == 1:
+            return value
+        return json.loads(self._bytes_of(0, json.dumps(value).encode()))
 
     def chiefs_state(self, state: State | None) -> State | None:
         """So that the other workers need no access to the run's folder."""

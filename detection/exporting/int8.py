@@ -17,9 +17,8 @@ def quantized(model: bytes, samples: Iterable[np.ndarray]) -> bytes:
     """samples: uint8 RGB images, from which each layer's range is taken."""
     ranges = calibrator.Calibrator(model).calibrate(lambda: ([each[None]] for each in samples))
     operators = {name for name in vars(schema_py_generated.BuiltinOperator) if name.isupper()}
-    return convert.mlir_quantize(
-        _of_layers_alone(ranges), denylisted_ops=sorted(operators - _QUANTIZED)
-    )
+    in_floats = sorted(operators - _QUANTIZED)
+    return convert.mlir_quantize(_of_layers_alone(ranges), denylisted_ops=in_floats)
 
 
 def _of_layers_alone(ranges: bytes) -> bytes:

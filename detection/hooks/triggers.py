@@ -8,6 +8,8 @@ from configs import durations
 from configs.errors import InputError, some_of
 from detection.training.progress import Progress
 
+Mode = Literal["max", "min"]
+
 
 class Trigger(abc.ABC):
     def __init__(self) -> None:
@@ -55,7 +57,7 @@ class _OnMetric(Trigger):
     """Follows a metric, as the mean of its `smoothing` latest values."""
 
     def __init__(
-        self, metric: str, mode: Literal["max", "min"], smoothing: int, min_delta: float
+        self, metric: str = "AP", mode: Mode = "max", *, smoothing: int = 1, min_delta: float = 0.0
     ) -> None:
         super().__init__()
         self.metric, self._smoothing, self._min_delta = metric, smoothing, min_delta
@@ -84,16 +86,6 @@ class _OnMetric(Trigger):
 class NewBest(_OnMetric):
     """At an evaluation where the metric is better than ever."""
 
-    def __init__(
-        self,
-        metric: str = "AP",
-        mode: Literal["max", "min"] = "max",
-        *,
-        smoothing: int = 1,
-        min_delta: float = 0.0,
-    ) -> None:
-        super().__init__(metric, mode, smoothing, min_delta)
-
     def fires(self, progress: Progress) -> bool:
         return self.observe(progress) and self.state["since_best"] == 0
 
@@ -105,12 +97,12 @@ class NoGain(_OnMetric):
         self,
         evaluations: int,
         metric: str = "AP",
-        mode: Literal["max", "min"] = "max",
+        mode: Mode = "max",
         *,
         smoothing: int = 1,
         min_delta: float = 0.0,
     ) -> None:
-        super().__init__(metric, mode, smoothing, min_delta)
+        super().__init__(metric, mode, smoothing=smoothing, min_delta=min_delta)
         self._evaluations = evaluations
 
     def fires(self, progress: Progress) -> bool:

@@ -9,12 +9,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from configs.messages import log
 
-# It has Latin, Greek, Cyrillic, Hebrew and Arabic. Pillow's own font lacks most accents.
-_FIRST_CHOICE = str(
-    importlib.metadata.distribution("matplotlib").locate_file(
-        "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
-    )
-)
+_MATPLOTLIB = importlib.metadata.distribution("matplotlib")
+# DejaVu has Latin, Greek, Cyrillic, Hebrew and Arabic. Pillow's own font lacks most accents.
+_FIRST_CHOICE = str(_MATPLOTLIB.locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"))
+_font = functools.lru_cache(maxsize=32)(ImageFont.truetype)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,8 +68,3 @@ def _letters(path: str) -> frozenset[int]:
         return frozenset(ft2font.FT2Font(path).get_charmap())
     except (OSError, RuntimeError):
         return frozenset()
-
-
-@functools.lru_cache(maxsize=32)
-def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(path, size)

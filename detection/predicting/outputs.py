@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,11 +37,9 @@ def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
             name = file.name if path.is_file() else file.relative_to(path).as_posix()
             names.setdefault(Path(os.path.abspath(file)), name)
     if not names:
-        raise InputError(
-            f"No images or videos in {', '.join(map(str, given))}. "
-            f"They end in {', '.join(_SUFFIXES)}."
-        )
-    if max(Counter(names.values()).values()) > 1:
+        paths, suffixes = ", ".join(map(str, given)), ", ".join(_SUFFIXES)
+        raise InputError(f"No images or videos in {paths}. They end in {suffixes}.")
+    if len(set(names.values())) < len(names):
         root = os.path.commonpath(list(names))
         names = {path: path.relative_to(root).as_posix() for path in names}
     inputs = {path.resolve() for path in names}
@@ -84,13 +81,10 @@ def write(
             log.warning("Skipping %s", error)
             return
         results = detector.with_pixels(((each, path) for each in film.frames()), min_score, tile)
-        with (
-            files.output(folder / _drawn_name(names[path]), "--out") as partial,
-            video.writing(partial, film.rate) as add,
-        ):
-            for frame, (pixels, found) in enumerate(
-                terminal.counting(results, film.length, "frames")
-            ):
+        target = folder / _drawn_name(names[path])
+        with files.output(target, "--out") as partial, video.writing(partial, film.rate) as add:
+            results = terminal.counting(results, film.length, "frames")
+            for frame, (pixels, found) in enumerate(results):
                 add(np.asarray(_drawn(pixels, found, detector)))
                 seconds = round(frame / film.rate, 3)
                 yield {"file_name": names[path], "frame": frame, "seconds": seconds}, found
@@ -99,25 +93,20 @@ def write(
     if labels and videos:
         log.warning("--to_coco labels images only, not videos such as %s.", videos[0])
     sources = [from_stills(), *(from_video(path, out) for path in videos if out)]
-    pictures = objects = 0
-    with files.json_list(out / "predictions.json", "--out") if out else _discard() as append:
+    count = objects = 0
+    discard = contextlib.nullcontext(lambda _: None)
+    with files.json_list(out / "predictions.json", "--out") if out else discard as append:
         for where, found in (each for source in sources for each in source):
             for label, entry in zip(found.labels, found.to_coco(), strict=True):
                 append(where | {"category": label} | entry)
-            pictures, objects = pictures + 1, objects + len(found)
-        if not pictures:
+            count, objects = count + 1, objects + len(found)
+        if not count:
             raise InputError("None of the images could be read.")
     if labels:
         labels.write()
-    log.info(
-        "%d objects with a score from %g in %d images; see %s",
-        *(objects, detector.min_score if min_score is None else min_score, pictures),
-        " and ".join(str(each) for each in (out, to_coco) if each),
-    )
-
-
-def _discard() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext(lambda _: None)
+    threshold = detector.min_score if min_score is None else min_score
+    see = " and ".join(str(each) for each in (out, to_coco) if each)
+    log.info("%d objects with a score from %g in %d images; see %s", objects, threshold, count, see)
 
 
 def _drawn(pixels: np.ndarray, found: Detections, detector: Detector) -> Image.Image:

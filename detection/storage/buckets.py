@@ -52,9 +52,8 @@ class Mirror:
     def push(self) -> None:
         """In the order in which they were written, so the bucket is as safe as the folder."""
         paths = [path for path in self._local.rglob("*") if path.is_file() and path.name != ".lock"]
-        now = {
-            (name := path.relative_to(self._local).as_posix()): self._stamp(name) for path in paths
-        }
+        names = [path.relative_to(self._local).as_posix() for path in paths]
+        now = {name: self._stamp(name) for name in names}
         with _reaching(self.url, TrainingError):
             for name in sorted(now, key=now.__getitem__):
                 if self._in_step.get(name) != now[name]:

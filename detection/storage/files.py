@@ -20,37 +20,34 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TrainingError(
-            f"Could not write {path}: {error.strerror}. What was saved before is intact. "
-            "Put that right and run the same command again."
-        ) from error
+        advice = "What was saved before is intact. Put that right and run the same command again."
+        raise TrainingError(f"Could not write {path}: {error.strerror}. {advice}") from error
 
 
 def write(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with writing(path), _replacing(path, partial), partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextmanager
 def output(path: Path, flag: str) -> Iterator[Path]:
     """Gives where to write what the user asked for with `flag`. It moves to `path` once whole."""
     partial = path.with_name(f".{path.stem[:100]}{PARTIAL}{path.suffix}")
-    with blaming(path, f"Give another {flag}."):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with blaming(path, f"Give another {flag}."), _replacing(path, partial):
+        yield partial
+
+
+@contextmanager
+def _replacing(path: Path, partial: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager

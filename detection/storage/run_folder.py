@@ -45,9 +45,8 @@ class RunFolder:
             try:
                 lock.acquire(blocking=False)
             except filelock.Timeout:
-                raise InputError(
-                    f"Another process is training in {path}. Stop it, or give another --model_dir."
-                ) from None
+                advice = "Stop it, or give another --model_dir."
+                raise InputError(f"Another process is training in {path}. {advice}") from None
         try:
             for leftover in [*path.glob(f"*{files.PARTIAL}"), *path.glob(f"*/*{files.PARTIAL}")]:
                 leftover.unlink()
@@ -75,16 +74,11 @@ class RunFolder:
 
     def refuse_foreign_content(self) -> None:
         """For a folder with no checkpoint, where a new run would write over what it finds."""
-        ours = self.journal.exists()  # a run that was killed before its first checkpoint
-        unsaved = [self.params, self.best, self.tensorboard]
         legacy = self.path / "checkpoint"  # the index of TensorFlow's own checkpoints
-        for path in (
-            self.model,
-            self.last,
-            self.path / METRICS,
-            legacy,
-            *([] if ours else unsaved),
-        ):
+        protected = [self.model, self.last, self.path / METRICS, legacy]
+        if not self.journal.exists():  # with one, it is a run killed before its first checkpoint
+            protected += [self.params, self.best, self.tensorboard]
+        for path in protected:
             if path.exists():
                 raise InputError(
                     f"{path} exists, but there is no checkpoint to resume from. Give another "

@@ -8,7 +8,7 @@ import tf_keras
 
 from configs.schema import Params
 from modeling.architecture import layers
-from modeling.architecture.layers import Conv, Features
+from modeling.architecture.layers import Conv, Features, normal
 
 
 class DenseHead(tf_keras.layers.Layer):
@@ -37,29 +37,22 @@ class DenseHead(tf_keras.layers.Layer):
         norm, shapes = params.norm_activation, per_location or params.anchor.per_location
         normed = params.architecture.levels if use_batch_norm else []
         conv = partial(Conv, separable=separable)
+        hidden = partial(conv, filters=num_filters, size=3, activation=layers.activation(norm))
 
         def tower(prefix: str) -> list[Conv]:
-            return [
-                conv(
-                    f"{prefix}{index}",
-                    num_filters,
-                    3,
-                    norms=[layers.batch_norm(norm, f"norm{level}") for level in normed],
-                    activation=layers.activation(norm),
-                    initializer=layers.normal(0.01),
-                )
-                for index in range(num_convs)
-            ]
+            convs = []
+            for index in range(num_convs):
+                norms = [layers.batch_norm(norm, f"norm{level}") for level in normed]
+                convs.append(hidden(f"{prefix}{index}", norms=norms, initializer=normal(0.01)))
+            return convs
 
         self.class_tower = tower("conv" if share_tower else "class_conv")
         self.box_tower = None if share_tower else tower("box_conv")
         output = partial(conv, size=output_size)
         bias = math.log(prior / (1 - prior))
-        self.classes = output(
-            "classes", shapes * num_logits, bias=bias, initializer=layers.normal(1e-3)
-        )
+        self.classes = output("classes", shapes * num_logits, bias=bias, initializer=normal(1e-3))
         boxes, width = ("box_bins", 4 * box_bins) if box_bins else ("boxes", 4)
-        self.boxes = output(boxes, shapes * width, initializer=layers.normal(1e-3))
+        self.boxes = output(boxes, shapes * width, initializer=normal(1e-3))
         self._num_logits, self._box_width = num_logits, width
 
     def call(self, features: Features, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 import tf_keras
 
-from configs import mask_rcnn
+from configs.mask_rcnn import BoxHead as BoxSettings, ConvHead
 from configs.schema import NormActivation
 from modeling.architecture import layers
 from modeling.architecture.layers import Conv
@@ -14,7 +14,7 @@ from modeling.architecture.layers import Conv
 class BoxHead(tf_keras.layers.Layer):
     """To float32 logits [batch, regions, classes] and deltas [batch, regions, classes, 4]."""
 
-    def __init__(self, settings: mask_rcnn.BoxHead, norm: NormActivation, num_classes: int) -> None:
+    def __init__(self, settings: BoxSettings, norm: NormActivation, num_classes: int) -> None:
         super().__init__(name="box_head")
         dense = tf_keras.layers.Dense
         self.convs = [_conv(f"conv{index}", settings, norm) for index in range(settings.num_convs)]
@@ -41,9 +41,7 @@ class BoxHead(tf_keras.layers.Layer):
 class MaskHead(tf_keras.layers.Layer):
     """To float32 logits [batch, regions, 2 side, 2 side] for the class given for each region."""
 
-    def __init__(
-        self, settings: mask_rcnn.ConvHead, norm: NormActivation, num_classes: int
-    ) -> None:
+    def __init__(self, settings: ConvHead, norm: NormActivation, num_classes: int) -> None:
         super().__init__(name="mask_head")
         self.convs = [_conv(f"conv{index}", settings, norm) for index in range(settings.num_convs)]
         # The paper's 2 x 2 deconvolution of stride 2: every place yields its four quarters.
@@ -63,7 +61,7 @@ class MaskHead(tf_keras.layers.Layer):
 
 
 def _conv(
-    name: str, settings: mask_rcnn.ConvHead, norm: NormActivation, size: int = 3, outputs: int = 1
+    name: str, settings: ConvHead, norm: NormActivation, size: int = 3, outputs: int = 1
 ) -> Conv:
     return Conv(
         name,

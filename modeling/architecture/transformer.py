@@ -38,13 +38,11 @@ def sine_positions(inside: tf.Tensor, channels: int) -> tf.Tensor:
     waves = 2 * math.pi / 10000 ** (tf.range(channels // 4, dtype=tf.float32) / (channels // 4))
     # Sines and cosines take turns, and a cosine is a sine a quarter of a turn ahead.
     waves, phases = tf.repeat(waves, 2), tf.tile([0, math.pi / 2], [channels // 4])
-    places = (
-        tf.cumsum(inside, axis) / (tf.reduce_sum(inside, axis, keepdims=True) + 1e-6)
-        for axis in (1, 2)
-    )
-    return tf.concat(
-        [tf.sin(tf.expand_dims(each, -1) * waves + phases) for each in places], axis=-1
-    )
+    halves = []
+    for axis in (1, 2):
+        fraction = tf.cumsum(inside, axis) / (tf.reduce_sum(inside, axis, keepdims=True) + 1e-6)
+        halves.append(tf.sin(tf.expand_dims(fraction, -1) * waves + phases))
+    return tf.concat(halves, axis=-1)
 
 
 class Encoder(tf_keras.layers.Layer):
@@ -64,7 +62,7 @@ class Decoder(tf_keras.layers.Layer):
         super().__init__(name="decoder")
         layers = range(settings.num_decoder_layers)
         self.blocks = [_Block(f"layer{i}", settings, cross=True) for i in layers]
-        self.norm = LayerNorm("norm")
+        self.norm = LayerNorm(name="norm")
         self._shape = settings.num_queries, settings.hidden_size
 
     def build(self, _: tf.TensorShape) -> None:
@@ -89,13 +87,13 @@ class _Block(tf_keras.layers.Layer):
     def __init__(self, name: str, settings: Transformer, cross: bool = False) -> None:
         super().__init__(name=name)
         self.self_attention = _Attention("self_attention", settings)
-        self.self_norm = LayerNorm("self_attention_norm")
+        self.self_norm = LayerNorm(name="self_attention_norm")
         if cross:
             self.cross_attention = _Attention("cross_attention", settings)
-            self.cross_norm = LayerNorm("cross_attention_norm")
+            self.cross_norm = LayerNorm(name="cross_attention_norm")
         self.fc1 = Linear("fc1", settings.feedforward_size, relu=True)
         self.fc2 = Linear("fc2", settings.hidden_size)
-        self.feedforward_norm = LayerNorm("feedforward_norm")
+        self.feedforward_norm = LayerNorm(name="feedforward_norm")
 
     def call(
         self,
@@ -127,13 +125,13 @@ class _Attention(tf_keras.layers.Layer):
         width = self._size // self._heads
 
         def by_head(x: tf.Tensor) -> tf.Tensor:
-            return tf.transpose(_regrouped(x, 2, [self._heads, width]), [0, 2, 1, 3])
+            return tf.transpose(tf.reshape(x, [*_sides(x)[:2], self._heads, width]), [0, 2, 1, 3])
 
         scaled = self.query(queries) * width**-0.5
         logits = tf.matmul(by_head(scaled), by_head(self.key(keys)), transpose_b=True)
         weights = tf.nn.softmax(logits if bias is None else logits + tf.cast(bias, logits.dtype))
         mixed = tf.transpose(weights @ by_head(self.value(values)), [0, 2, 1, 3])
-        return self.merge(_regrouped(mixed, 2, [self._size]))
+        return self.merge(tf.reshape(mixed, [*_sides(mixed)[:2], self._size]))
 
 
 class Linear(tf_keras.layers.Layer):
@@ -155,9 +153,6 @@ class Linear(tf_keras.layers.Layer):
 class LayerNorm(tf_keras.layers.Layer):
     """Keras's own goes by way of batch norm, which is slower and does not export."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name=name)
-
     def build(self, shape: tf.TensorShape) -> None:
         self.gamma = self.add_weight("gamma", shape[-1:], initializer="ones")
         self.beta = self.add_weight("beta", shape[-1:], initializer="zeros")
@@ -167,11 +162,6 @@ class LayerNorm(tf_keras.layers.Layer):
         centred -= tf.reduce_mean(centred, axis=-1, keepdims=True)
         variance = tf.reduce_mean(centred * centred, axis=-1, keepdims=True)
         return tf.cast(centred * tf.math.rsqrt(variance + 1e-5), x.dtype) * self.gamma + self.beta
-
-
-def _regrouped(x: tf.Tensor, kept: int, rest: list[int]) -> tf.Tensor:
-    """Reshapes all but the first `kept` axes."""
-    return tf.reshape(x, [*_sides(x)[:kept], *rest])
 
 
 def _sides(x: tf.Tensor) -> list[int | tf.Tensor]:

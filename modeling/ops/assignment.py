@@ -37,7 +37,7 @@ def match_by_iou(
 ) -> Matches:
     """The rule of Faster R-CNN and RetinaNet. anchors: [anchors, 4] or [batch, anchors, 4]."""
     iou, on_crowd = _overlaps(anchors, labels)
-    index, best = _best_object(iou)
+    index, best = tf.argmax(iou, axis=1, output_type=tf.int32), tf.reduce_max(iou, axis=1)
     positive = (best >= positive_from) & (best > 0)
     negative = (best < negative_below) & (best >= negative_from) & ~positive & ~on_crowd
     matches = Matches(index, positive, negative)
@@ -66,11 +66,10 @@ def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
 
     overlap = tf.gather(iou, candidates, batch_dims=2)
     mean, variance = tf.nn.moments(overlap, axes=[-1], keepdims=True)
-    inside = (2 * tf.abs(tf.gather(y, candidates) - centre[..., :1]) < size[..., :1]) & (
-        2 * tf.abs(tf.gather(x, candidates) - centre[..., 1:]) < size[..., 1:]
-    )
+    inside_y = 2 * tf.abs(tf.gather(y, candidates) - centre[..., :1]) < size[..., :1]
+    inside_x = 2 * tf.abs(tf.gather(x, candidates) - centre[..., 1:]) < size[..., 1:]
     # The margin keeps a tie, which is usual among anchors of one size, from going by rounding.
-    chosen = inside & (overlap >= (mean + tf.sqrt(variance)) * (1 - 1e-4))
+    chosen = inside_y & inside_x & (overlap >= (mean + tf.sqrt(variance)) * (1 - 1e-4))
     index, best = _best_claim(candidates, tf.where(chosen, overlap, 0.0), len(anchors.boxes))
     matches = Matches(index, best > 0, (best <= 0) & ~on_crowd)
 
@@ -87,21 +86,15 @@ def _overlaps(anchors: tf.Tensor, labels: Labels) -> tuple[tf.Tensor, tf.Tensor]
     return iou * tf.cast(labels["valid"][..., None], tf.float32), on_crowd
 
 
-def _best_object(iou: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.argmax(iou, axis=1, output_type=tf.int32), tf.reduce_max(iou, axis=1)
+def _best_claim(claims: tf.Tensor, weight: tf.Tensor, anchors: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each anchor, the object with the heaviest claim on it, and that weight, or else 0.
 
-
-def _best_claim(
-    wanted: tf.Tensor, strength: tf.Tensor, anchors: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """For each anchor, the object with the strongest claim to it, and that strength or else 0.
-
-    wanted, strength: [batch, objects, claims], anchor numbers and how much each is wanted.
+    claims, weight: [batch, objects, k], the anchor index and the weight of each claim.
     """
-    batch, objects = tf.shape(wanted)[0], wanted.shape[1]
-    slots = wanted + anchors * tf.range(batch)[:, None, None]
-    best = tf.nn.relu(tf.math.unsorted_segment_max(strength, slots, batch * anchors))
-    winners = tf.where(strength >= tf.gather(best, slots), tf.range(objects)[:, None], 0)
+    batch, objects = tf.shape(claims)[0], claims.shape[1]
+    slots = claims + anchors * tf.range(batch)[:, None, None]
+    best = tf.nn.relu(tf.math.unsorted_segment_max(weight, slots, batch * anchors))
+    winners = tf.where(weight >= tf.gather(best, slots), tf.range(objects)[:, None], 0)
     index = tf.maximum(tf.math.unsorted_segment_max(winners, slots, batch * anchors), 0)
     return tf.reshape(index, [-1, anchors]), tf.reshape(best, [-1, anchors])
 
@@ -120,11 +113,8 @@ def _rescue(matches: Matches, liking: tf.Tensor, valid: tf.Tensor, held: tf.Tens
         taken = choice[:, :, None] == held[:, None]
         contested = (choice[:, :, None] == choice[:, None]) & asking[:, None] & earlier
         held = tf.where(asking & ~tf.reduce_any(taken | contested, axis=2), choice, held)
-    claims = tf.maximum(held, 0)[..., None], tf.cast(held >= 0, tf.float32)[..., None]
-    index, strength = _best_claim(*claims, anchors)
-    forced = strength > 0
-    return Matches(
-        tf.where(forced, index, matches.index),
-        matches.positive | forced,
-        matches.negative & ~forced,
-    )
+    claims = tf.maximum(held, 0)[..., None]
+    index, weight = _best_claim(claims, tf.cast(held >= 0, tf.float32)[..., None], anchors)
+    forced = weight > 0
+    index = tf.where(forced, index, matches.index)
+    return Matches(index, matches.positive | forced, matches.negative & ~forced)

@@ -40,25 +40,23 @@ def _add_row(
         return tf.gather(table, tf.maximum(index, 0), batch_dims=1)
 
     def settle_nearest(
-        searching: tf.Tensor, end: tf.Tensor, distance: tf.Tensor, via: tf.Tensor, seen: tf.Tensor
+        active: tf.Tensor, end: tf.Tensor, distance: tf.Tensor, via: tf.Tensor, seen: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
         nearest = tf.argmin(tf.where(seen, _FAR, distance), axis=1, output_type=tf.int32)
-        end = tf.where(searching, nearest, end)
-        searching &= at(owners, end) >= 0
-        seen |= searching[:, None] & (columns == end[:, None])
+        end = tf.where(active, nearest, end)
+        active &= at(owners, end) >= 0
+        seen |= active[:, None] & (columns == end[:, None])
         onward = at(cost, at(owners, end)) - prices
         onward += (at(distance, end) - at(onward, end))[:, None]
-        shorter = searching[:, None] & ~seen & (onward < distance)
+        shorter = active[:, None] & ~seen & (onward < distance)
         via = tf.where(shorter, end[:, None], via)
-        return searching, end, tf.where(shorter, onward, distance), via, seen
+        return active, end, tf.where(shorter, onward, distance), via, seen
 
     nowhere = tf.zeros_like(owners) - 1
     start = valid, nowhere[:, 0], tf.gather(cost, row, axis=1) - prices, nowhere, nowhere > 0
+    limit = cost.shape[2] + 1
     _, end, distance, via, seen = tf.while_loop(
-        lambda searching, *_: tf.reduce_any(searching),
-        settle_nearest,
-        start,
-        maximum_iterations=cost.shape[2] + 1,
+        lambda active, *_: tf.reduce_any(active), settle_nearest, start, maximum_iterations=limit
     )
 
     def move_up(column: tf.Tensor, moved: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

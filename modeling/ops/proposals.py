@@ -34,10 +34,8 @@ def propose(
         levels += [level] * count
         start += of_level.shape[1]
     chosen = tf.concat(best, axis=1)
-    boxes = box_ops.decode(
-        tf.gather(deltas, chosen, batch_dims=1), tf.gather(anchors.boxes, chosen)
-    )
-    boxes = box_ops.clip(boxes, image_size)
+    deltas = tf.gather(deltas, chosen, batch_dims=1)
+    boxes = box_ops.clip(box_ops.decode(deltas, tf.gather(anchors.boxes, chosen)), image_size)
     shorter_side = tf.reduce_min(box_ops.centre_and_size(boxes)[1], axis=-1)
     scores = tf.sigmoid(tf.gather(logits, chosen, batch_dims=1))
     scores = tf.where(shorter_side > setting("min_size_threshold"), scores, 0.0)

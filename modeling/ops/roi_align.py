@@ -19,11 +19,9 @@ def roi_align(
     maps = [features[level] for level in levels]
     channels, count = maps[0].shape[-1], boxes.shape[1]
     places = [each.shape[1] * each.shape[2] for each in maps]
-    table = tf.concat(
-        [tf.reshape(x, [-1, n, channels]) for x, n in zip(maps, places, strict=True)], 1
-    )
+    flat = [tf.reshape(x, [-1, n, channels]) for x, n in zip(maps, places, strict=True)]
     # In half precision, the many gradients that meet at one place would round away.
-    table = tf.cast(tf.reshape(table, [-1, channels]), tf.float32)
+    table = tf.cast(tf.reshape(tf.concat(flat, axis=1), [-1, channels]), tf.float32)
 
     which = level_of(boxes, levels[0], levels[-1]) - levels[0]  # [batch, n]
     stride = tf.gather([2.0**level for level in levels], which)[..., None]

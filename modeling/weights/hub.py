@@ -14,9 +14,9 @@ def download(origin: str, name: str, advice: str = "") -> Path:
     repository = origin.removeprefix(PREFIX).rstrip("/")
     try:
         cached = huggingface_hub.try_to_load_from_cache(repository, name)
-        return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name)
-        )
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(huggingface_hub.hf_hub_download(repository, name))
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise InputError(
             f"{origin} is not in the cache and could not be downloaded ({type(error).__name__}). "
