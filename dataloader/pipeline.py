@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +15,9 @@ from configs.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 Batch = dict[str, tf.Tensor]
-Share = tf.distribute.InputContext | None  # says which part of each batch is this worker's
+Share: TypeAlias = (
+    tf.distribute.InputContext | None
+)  # says which part of each batch is this worker's
 
 
 class Examples(abc.ABC):
