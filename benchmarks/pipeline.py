@@ -47,7 +47,11 @@ def main() -> None:
         jitter = "input={aug_scale_min: 0.8, aug_scale_max: 1.2}"
         params = detection.load_params("retinanet_r50_coco.yaml", [jitter])
         ours = Pipeline(
-            LabelledImages(split, params.replace({"input.classes": list(split.category_ids)}))
+            LabelledImages(
+                split,
+                params.replace({"input.classes": list(split.category_ids)}),
+                params.default_task(),
+            )
         )
         task = retinanet.retinanet_resnetfpn_coco().task  # jitters by the same 0.8 to 1.2
         task.train_data.override({

@@ -51,7 +51,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(shutil.copytree(args.run, Path(scratch, "run"))))
         (folder.path / PREDICTIONS).write_text(json.dumps(results))
-        (folder.path / METRICS).write_text(json.dumps(score(truth, results, False) | {"step": 1}))
+        (folder.path / METRICS).write_text(
+            json.dumps(score(truth, results, ["boxes"]) | {"step": 1})
+        )
         started = time.monotonic()
         length = report.write(folder, Splits(val, {"val": val}, [])).stat().st_size
         written = time.monotonic()

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -27,32 +26,44 @@ class ImageSpec:
 class Task:
     """A detector's images and per-object fields, as `Model.task` declares them.
 
-    A field is `boxes`, `masks`, or a subclass of `Field` as `module:Class` or `file.py:Class`.
+    The first field is `boxes`. Another is `masks`, or a subclass of `Field` as `module:Class`.
     """
 
     image: ImageSpec = ImageSpec()
     fields: tuple[str, ...] = ("boxes",)
 
+    def __post_init__(self) -> None:
+        if self.fields[:1] != ("boxes",):
+            raise InputError(f"A task's fields must start with boxes, and {self.fields} do not.")
+
     def with_field(self, field: str | type) -> Self:
         """Returns the task with one more field, which is given by its name or as its class."""
         reference = field if isinstance(field, str) else f"{field.__module__}:{field.__name__}"
-        return replace(self, fields=(*self.fields, reference))
+        return replace(self, fields=tuple(dict.fromkeys([*self.fields, reference])))
 
 
-def find_fields(package: str, references: Iterable[str]) -> dict[str, Any]:
-    """The fields by reference, as `package` has them: a built-in one is its file of that name."""
-    return {reference: _field(package, reference) for reference in references}
+class FieldSpec:
+    """What the parts of a field in `dataloader`, `modeling` and `detection` all know of it."""
+
+    name: str  # its key in batches, outputs and exports
+    shape: tuple[int, ...] = ()  # of one object's value
+
+    @property
+    def coco_key(self) -> str:
+        """Its key in COCO annotations and results."""
+        return self.name
 
 
 @functools.cache
 def built_in_fields(package: str) -> tuple[str, ...]:
-    """The names of the package's files, with `boxes` first, since other fields refer to them."""
+    """The names of the package's files, with `boxes` first."""
     names = [each.name for each in pkgutil.iter_modules(importlib.import_module(package).__path__)]
     return tuple(sorted(names, key=lambda name: name != "boxes"))
 
 
 @functools.cache
-def _field(package: str, reference: str) -> Any:
+def find_field(package: str, reference: str) -> Any:
+    """A built-in field is the class named like its file in `package`. A user's serves them all."""
     kind: Any = None
     if reference in built_in_fields(package):
         kind = getattr(importlib.import_module(f"{package}.{reference}"), reference.title())
@@ -61,4 +72,6 @@ def _field(package: str, reference: str) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, importlib.import_module(package).Field)):
         names = ", ".join(built_in_fields(package))
         raise InputError(f"The field {reference} is not {names} or a subclass of detection.Field.")
+    if not hasattr(kind, "name"):
+        raise InputError(f"The field {reference} must have a `name`.")
     return kind()

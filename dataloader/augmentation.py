@@ -1,41 +1,18 @@
-"""Random changes to an image that carry its boxes and masks along."""
+"""Random changes to an image. Each geometric one is an affine map, which the fields follow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import cv2
 import numpy as np
 
 from configs.schema import Input
 from configs.section import resolved
-from dataloader import masks
+from dataloader import affine
+from dataloader.scenes import Scene
 
-# An object that a crop leaves less of than this is too little to find, but no background either.
-_MIN_VISIBLE = 0.25
 _GREY = (114, 114, 114)  # fills what no image covers
 Size = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Scene:
-    """A decoded image with its objects, before it is resized."""
-
-    image: np.ndarray  # uint8 [height, width, 3]
-    boxes: np.ndarray  # float32 [objects, 4], y0 x0 y1 x1 in pixels
-    classes: np.ndarray  # int32 [objects], from 1
-    crowd: np.ndarray  # bool [objects]
-    masks: np.ndarray  # uint8 [objects, side, side], each over its box; side is 0 without masks
-    zoom: float = 1.0  # how much of the model's input the image is to span
-
-    def keeping(self, rows: np.ndarray) -> Self:
-        return replace(
-            self,
-            boxes=self.boxes[rows],
-            classes=self.classes[rows],
-            crowd=self.crowd[rows],
-            masks=self.masks[rows],
-        )
 
 
 def augment(
@@ -45,7 +22,7 @@ def augment(
     if settings.aug_mosaic and rng.random() < settings.aug_mosaic:
         joined = mosaic([scene, another(), another(), another()], settings.size, rng)
         # Objects past the limit would be taught as background.
-        if len(joined.boxes) <= resolved(settings.max_num_instances, "input.max_num_instances"):
+        if len(joined.classes) <= resolved(settings.max_num_instances, "input.max_num_instances"):
             scene = joined
     if settings.aug_rand_hflip and rng.random() < 0.5:
         scene = flip_left_right(scene)
@@ -63,18 +40,13 @@ def augment(
 
 
 def flip_left_right(scene: Scene) -> Scene:
-    y0, x0, y1, x1 = scene.boxes.T
-    width = scene.image.shape[1]
-    boxes = np.stack([y0, width - x1, y1, width - x0], axis=1)
     # OpenCV flips ten times as fast as NumPy copies a reversed view.
-    return replace(
-        scene, image=cv2.flip(scene.image, 1), boxes=boxes, masks=scene.masks[:, :, ::-1]
-    )
+    mirror = affine.upright(scale=(1, -1), shift=(0, scene.image.shape[1]))
+    return scene.warped(cv2.flip(scene.image, 1), mirror)
 
 
 def transpose(scene: Scene) -> Scene:
-    boxes, squares = scene.boxes[:, [1, 0, 3, 2]], scene.masks.transpose(0, 2, 1)
-    return replace(scene, image=cv2.transpose(scene.image), boxes=boxes, masks=squares)
+    return scene.warped(cv2.transpose(scene.image), np.eye(3)[[1, 0, 2]])
 
 
 def jitter_colour(
@@ -85,9 +57,8 @@ def jitter_colour(
     turn = cv2.Rodrigues(np.full(3, hue * np.pi / 4 / np.sqrt(3)))[0]  # about the axis of greys
     matrix = (grey + (1 + saturation) * (np.eye(3) - grey)) @ turn * (1 + contrast)
     offset = np.full((3, 1), -contrast * np.mean(cv2.mean(scene.image)[:3]))
-    return replace(
-        scene, image=cv2.transform(scene.image, np.hstack([matrix, offset]) * (1 + brightness))
-    )
+    image = cv2.transform(scene.image, np.hstack([matrix, offset]) * (1 + brightness))
+    return replace(scene, image=image)
 
 
 def jitter_scale(scene: Scene, zoom: float, size: Size, rng: np.random.Generator) -> Scene:
@@ -95,34 +66,19 @@ def jitter_scale(scene: Scene, zoom: float, size: Size, rng: np.random.Generator
     whole = np.array(scene.image.shape[:2])
     scale = (size / whole).min() * zoom
     window = np.clip(np.round(np.divide(size, scale)), 1, whole).astype(int)
-    corner = rng.integers(0, whole - window + 1)
-    cropped = crop(scene, np.concatenate([corner, corner + window]))
+    cropped = scene.cropped(rng.integers(0, whole - window + 1), window)
     return replace(cropped, zoom=min(1.0, scale / (size / window).min()))
 
 
 def distort(scene: Scene, rotation: float, shear: float) -> Scene:
-    """Turns and shears about the centre, in radians. A box fits its mask, or else its corners."""
+    """Turns and shears about the centre, in radians."""
     height, width, _ = scene.image.shape
     cos, sin = np.cos(rotation), np.sin(rotation)
     linear = np.array([[cos, -sin], [sin, cos]]) @ np.array([[1, np.tan(shear)], [0, 1]])
     centre = np.array([width, height]) / 2
-    move = np.vstack([np.column_stack([linear, centre - linear @ centre]), [0, 0, 1]])
-
-    boxes, squares, side = scene.boxes.copy(), scene.masks.copy(), scene.masks.shape[1] or 1
-    for row, square in enumerate(squares):
-        into_image = move @ _square_to_image(boxes[row], side)
-        points = np.array([[0, 0], [0, side], [side, 0], [side, side]])
-        if square.size and (cells := cv2.findNonZero((square > 127).view(np.uint8))) is not None:
-            points = (cv2.convexHull(cells).reshape(-1, 1, 2) + points // side).reshape(-1, 2)
-        moved = points @ into_image[:2, :2].T + into_image[:2, 2]
-        boxes[row] = np.concatenate([moved.min(axis=0)[::-1], moved.max(axis=0)[::-1]])
-        if square.size:
-            into_square = np.linalg.inv(_square_to_image(boxes[row], side)) @ into_image
-            squares[row] = _warp(square, into_square, (side, side), (0,))
-    image = _warp(scene.image, move, (height, width), _GREY)
-    return crop(
-        replace(scene, image=image, boxes=boxes, masks=squares), np.array([0, 0, height, width])
-    )
+    matrix = np.vstack([np.column_stack([linear, centre - linear @ centre]), [0, 0, 1]])
+    turned = scene.warped(affine.warp(scene.image, matrix, (height, width), _GREY), matrix)
+    return turned.cropped(np.zeros(2, int), np.array([height, width]))
 
 
 def mosaic(scenes: list[Scene], size: Size, rng: np.random.Generator) -> Scene:
@@ -130,60 +86,20 @@ def mosaic(scenes: list[Scene], size: Size, rng: np.random.Generator) -> Scene:
     canvas = np.full((*size, 3), _GREY, np.uint8)
     meeting = np.round(rng.uniform(0.3, 0.7, 2) * size).astype(int)
     parts = []
-    for scene, after in zip(
-        scenes, np.ndindex(2, 2), strict=True
-    ):  # is it below, and right of, the point?
+    # `after` says whether an image lies below the point, and whether it lies to its right.
+    for scene, after in zip(scenes, np.ndindex(2, 2), strict=True):
         whole = np.array(scene.image.shape[:2])
-        scaled = np.maximum(np.round(whole * (size / whole).min() * rng.uniform(0.5, 1)), 1).astype(
-            int
-        )
+        scaled = np.round(whole * (size / whole).min() * rng.uniform(0.5, 1)).clip(1).astype(int)
         image = cv2.resize(scene.image, scaled[::-1].tolist())
-        scene = replace(scene, image=image, boxes=scene.boxes * np.tile(scaled / whole, 2))
         room = np.minimum(np.where(after, size - meeting, meeting), scaled)
-        corner = rng.integers(0, scaled - room + 1)
-        scene = crop(scene, np.concatenate([corner, corner + room]))
-        y, x = place = np.where(after, meeting, meeting - room)
+        scene = scene.warped(image, affine.upright(scale=scaled / whole))
+        scene = scene.cropped(rng.integers(0, scaled - room + 1), room)
+        y, x = corner = np.where(after, meeting, meeting - room)
         canvas[y : y + room[0], x : x + room[1]] = scene.image
-        parts.append(
-            (
-                (scene.boxes + np.tile(place, 2)).astype(np.float32),
-                scene.classes,
-                scene.crowd,
-                scene.masks,
-            )
-        )
-    boxes, classes, crowd, squares = (np.concatenate(each) for each in zip(*parts, strict=True))
-    return Scene(canvas, boxes, classes, crowd, squares)
-
-
-def crop(scene: Scene, window: np.ndarray) -> Scene:
-    """window: int [4], y0 x0 y1 x1."""
-    y0, x0, y1, x1 = window
-    boxes = np.clip(scene.boxes, [y0, x0, y0, x0], [y1, x1, y1, x1]).astype(np.float32)
-    extent = scene.boxes[:, 2:] - scene.boxes[:, :2]
-    visible = np.prod((boxes[:, 2:] - boxes[:, :2]) / extent, axis=1)
-    squares = scene.masks.copy()
-    if side := squares.shape[1]:
-        within = (boxes - np.tile(scene.boxes[:, :2], 2)) / np.tile(extent, 2) * side
-        for row in np.flatnonzero((visible > 0) & (visible < 1)):
-            squares[row] = masks.crop(squares[row], within[row], side)
-    return replace(
-        scene,
-        image=scene.image[y0:y1, x0:x1],
-        boxes=boxes - np.array([y0, x0, y0, x0], np.float32),
-        crowd=scene.crowd | (visible < _MIN_VISIBLE),
-        masks=squares,
-    ).keeping(visible > 0)
-
-
-def _square_to_image(box: np.ndarray, side: int) -> np.ndarray:
-    y0, x0, y1, x1 = box
-    return np.array([[(x1 - x0) / side, 0, x0], [0, (y1 - y0) / side, y0], [0, 0, 1]])
-
-
-def _warp(pixels: np.ndarray, move: np.ndarray, size: Size, fill: tuple[int, ...]) -> np.ndarray:
-    """`move` takes x, y, 1 counted in pixel edges, where OpenCV counts in pixel centres."""
-    half = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
-    return cv2.warpAffine(
-        pixels, (np.linalg.inv(half) @ move @ half)[:2], size[::-1], borderValue=fill
+        parts.append(scene.warped(canvas, affine.upright(shift=corner)))
+    return Scene(
+        canvas,
+        np.concatenate([each.classes for each in parts]),
+        np.concatenate([each.crowd for each in parts]),
+        {key: np.concatenate([each.fields[key] for each in parts]) for key in parts[0].fields},
     )

@@ -7,6 +7,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from configs import limits
+from dataloader import affine
 from dataloader.records import Segmentation
 
 
@@ -81,18 +82,11 @@ def outlines(mask: Segmentation) -> list[list[float]]:
     return [(each + np.array([x, y])).ravel().tolist() for each in simpler if len(each) >= 3]
 
 
-def crop(pixels: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:
-    """Samples `box` (y0 x0 y1 x1, in pixel edges) of `pixels` on a [side, side] grid of centres."""
-    y0, x0, y1, x1 = box
-    step_y, step_x = (y1 - y0) / side, (x1 - x0) / side
-    to_source = np.array([[step_x, 0, x0 + step_x / 2 - 0.5], [0, step_y, y0 + step_y / 2 - 0.5]])
-    flags, border = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
-    return cv2.warpAffine(pixels, to_source, (side, side), flags=flags, borderMode=border)
-
-
 def square(mask: Segmentation, box: np.ndarray, height: int, width: int, side: int) -> np.ndarray:
     """The mask within its box: uint8 [side, side], 255 where the object is."""
     y0, x0 = np.floor(box[:2]).astype(int)
     y1, x1 = np.ceil(box[2:]).astype(int)
     window = np.ascontiguousarray(decode(mask, height, width)[y0:y1, x0:x1]) * np.uint8(255)
-    return crop(window, box - [y0, x0, y0, x0], side)
+    scale = side / (box[2:] - box[:2]).astype(float)
+    to_square = affine.upright(scale, shift=([y0, x0] - box[:2]) * scale)
+    return affine.warp(window, to_square, (side, side), fill=None)

@@ -40,6 +40,7 @@ class Object:
     crowd: bool = False  # also VOC's `difficult`: neither to be found nor an error to find
     mask: Segmentation | None = None
     area: float | None = None  # None is the box's
+    extra: dict[str, Any] | None = None  # the annotation's other keys, which a field may read
 
     @property
     def size(self) -> float:
@@ -80,9 +81,8 @@ class Split:
         """At most `count` records, evenly spread, and the same ones every time."""
         if count is None or count >= len(self.records):
             return self
-        return self.with_records(
-            [self.records[i * len(self.records) // count] for i in range(count)]
-        )
+        rows = (index * len(self.records) // count for index in range(count))
+        return self.with_records([self.records[row] for row in rows])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The one resize that training, prediction and exported files share."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from configs.schema import Input
@@ -18,23 +20,33 @@ def fit(
         image_size: float32 [2], the height and width that the picture covers
         scale: float32 [2], pixels of the result per pixel of the original, along y and x
     """
-    original = tf.cast(tf.shape(image)[:2], tf.float32)
-    size, limit = settings.size, tf.constant(settings.size, tf.float32)
-    factor = tf.reduce_min(limit / original)
+    scaled = fitted_size(tf.cast(tf.shape(image)[:2], tf.float32), settings, zoom, tf)
+    return to_size(image, scaled, settings, portable)
+
+
+def fitted_size(original: Any, settings: Input, zoom: Any, xp: Any) -> Any:
+    """The height and width that an image's float32 [2] become. `xp` is NumPy or TensorFlow."""
+    (height, width), limits = (original[0], original[1]), settings.size
+    factor = xp.minimum(limits[0] / height, limits[1] / width)
     if settings.shorter_side:
-        factor = tf.minimum(factor, settings.shorter_side / tf.reduce_min(original))
-    scaled = tf.clip_by_value(tf.round(original * factor * zoom), 1, limit)
+        factor = xp.minimum(factor, settings.shorter_side / xp.minimum(height, width))
+    sides = xp.maximum(xp.round(original * factor * zoom), 1)
+    return xp.stack([xp.minimum(sides[axis], limits[axis]) for axis in (0, 1)])
+
+
+def to_size(
+    image: tf.Tensor, scaled: tf.Tensor, settings: Input, portable: bool = False
+) -> dict[str, tf.Tensor]:
+    """What `fit` returns, for an image whose fitted size is known."""
+    original, size = tf.cast(tf.shape(image)[:2], tf.float32), settings.size
     if portable:
         padded = tf.cast(_by_gathers(image, original, scaled, size) + 0.5, tf.uint8)
     else:
         resized = tf.cast(tf.image.resize(image, tf.cast(scaled, tf.int32)) + 0.5, tf.uint8)
-        margin = tf.cast(limit - scaled, tf.int32)
+        margin = size - tf.cast(scaled, tf.int32)
         padded = tf.pad(resized, [[0, margin[0]], [0, margin[1]], [0, 0]])
-    return {
-        "images": tf.ensure_shape(padded, [*size, 3]),
-        "image_size": scaled,
-        "scale": scaled / original,
-    }
+    padded = tf.ensure_shape(padded, [*size, 3])
+    return {"images": padded, "image_size": scaled, "scale": scaled / original}
 
 
 def _by_gathers(

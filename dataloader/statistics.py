@@ -1,6 +1,7 @@
-"""The sizes of a split's images and objects, and the input size that suits them."""
+"""The sizes of a split's images and objects, and the input size and oversampling that suit it."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -39,3 +40,13 @@ def input_size(split: Split) -> tuple[int, int]:
     scale = min(max(min(usual, 1), enlargement), largest, 2)
     height, width = np.maximum(np.round(native * scale / 32), 2) * 32
     return int(height), int(width)
+
+
+def repeat_factors(split: Split, threshold: float) -> np.ndarray | None:
+    """Those of LVIS (Gupta et al., 2019): the root of how much too rare the rarest class is."""
+    if not threshold:
+        return None
+    classes = [{o.name for o in record.objects if not o.crowd} for record in split.records]
+    images_with, count = Counter(name for names in classes for name in names), len(classes)
+    rarest = [min((images_with[name] for name in names), default=count) for names in classes]
+    return np.maximum(1, np.sqrt(threshold * count / np.array(rarest)))

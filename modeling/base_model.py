@@ -14,9 +14,11 @@ import tf_keras
 from configs.errors import InputError, some_of
 from configs.legacy import translate
 from configs.schema import Params
+from configs.task import Task
 from configs.validation import validate
 from modeling import learning_rates, optimizers
 from modeling.architecture.backbone import backbone_class
+from modeling.architecture.layers import normalize
 from modeling.metrics.evaluator import Evaluator
 from modeling.variables import matcher
 from modeling.weights import legacy_names, restoration
@@ -76,7 +78,8 @@ class Model(abc.ABC):
         return self.build_model(self.params, TRAIN)
 
     def model_outputs(self, inputs: Tensors, mode: str) -> Tensors:
-        self.network  # noqa: B018 - builds it, if nobody has
+        """Calls `build_outputs`, after building the network if nobody has."""
+        self.network  # noqa: B018
         return self.build_outputs(inputs, mode)
 
     def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
@@ -84,6 +87,7 @@ class Model(abc.ABC):
         return labels, outputs
 
     def eval_metrics(self) -> Evaluator:
+        """A new evaluator. A detector returns a `CocoEvaluator`."""
         raise NotImplementedError(f"{type(self).__name__} does not define eval_metrics().")
 
     @classmethod
@@ -94,15 +98,28 @@ class Model(abc.ABC):
         """
         return None
 
+    @classmethod
+    def task(cls, params: Params) -> Task | None:
+        """The images that the model takes, and the fields that it learns and predicts.
+
+        A model with `examples` of its own has no task.
+        """
+        has_examples = any("examples" in vars(each) for each in cls.__mro__ if each is not Model)
+        return None if has_examples else params.default_task()
+
+    def normalized(self, inputs: Tensors) -> tf.Tensor:
+        """The batch's images as float32, standardised as the task says, with their padding at 0."""
+        return normalize(inputs["images"], inputs["image_size"], task_of(self).image)
+
     def blank_inputs(self) -> Tensors:
         """A batch of one for `predict`. A network that is not built yet is run on it once."""
         if own := self.examples(self.params):
             example = {key: tf.constant(each) for key, each in own["val"].load(0, None).items()}
             added = {"row": tf.zeros([], tf.int32), "seed": tf.zeros([2], tf.int32)}
             return {key: each[None] for key, each in own["val"].finish(example | added).items()}
-        size = self.params.input.size
+        size, image = self.params.input.size, task_of(self).image
         return {
-            "images": tf.zeros([1, *size, 3], tf.uint8),
+            "images": tf.zeros([1, *size, image.channels], image.dtype),
             "image_size": tf.constant([size], tf.float32),
             "scale": tf.ones([1, 2]),
         }
@@ -183,6 +200,11 @@ class Model(abc.ABC):
             for name, depth in depths.items():
                 factors[name] *= settings.layer_decay ** (max(depths.values()) - depth)
         return factors
+
+
+def task_of(model: Model) -> Task:
+    """The model's task, or that of its settings where it brings images of its own."""
+    return type(model).task(model.params) or model.params.default_task()
 
 
 def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.Model]:

@@ -12,9 +12,9 @@ from configs.schema import Params
 from modeling import losses
 from modeling.architecture import transformer
 from modeling.architecture.backbone import backbone_class, build_backbone
-from modeling.architecture.layers import Conv, Network, normalize
+from modeling.architecture.layers import Conv, Network
 from modeling.architecture.transformer import Linear
-from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
+from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors, task_of
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import boxes as box_ops, hungarian
 from modeling.weights.restoration import ClassAxis
@@ -44,7 +44,7 @@ class DETR(Model):
         of the picture.
         """
         network, training, channels = self.network, mode == TRAIN, self.params.detr.hidden_size
-        images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
+        images = self.normalized(inputs)
         # A lone image needs no padding, unless the compiler or the backbone needs the shape.
         any_shape = not self.params.is_compiled and backbone_class(self.params).size_divisor == 1
         is_alone = images.shape[0] == 1 and not training and any_shape
@@ -134,7 +134,7 @@ class DETR(Model):
         }
 
     def eval_metrics(self) -> CocoEvaluator:
-        return CocoEvaluator()
+        return CocoEvaluator(task=task_of(self))
 
     def class_layers(self) -> dict[str, ClassAxis]:
         return {"class_head": ClassAxis(background=True)}

@@ -14,10 +14,10 @@ from modeling import losses
 from modeling.architecture.backbone import build_backbone
 from modeling.architecture.class_shortcut import ClassShortcut
 from modeling.architecture.dense_head import DenseHead
-from modeling.architecture.layers import Features, Network, normalize
+from modeling.architecture.layers import Features, Network
 from modeling.architecture.necks import build_neck
 from modeling.architecture.roi_heads import BoxHead, MaskHead
-from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors
+from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors, task_of
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import anchors as anchor_ops, assignment, boxes as box_ops, nms, sampling
 from modeling.ops.proposals import propose
@@ -65,8 +65,7 @@ class MaskRCNN(Model):
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
         network, training = self.network, mode == TRAIN
-        images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        features = network.backbone(images, training=training)
+        features = network.backbone(self.normalized(inputs), training=training)
         pyramid = network.neck(features, training=training)
         logits, deltas = network.rpn(pyramid, training=training)
         outputs = {"rpn_logits": logits[..., 0], "rpn_deltas": deltas}
@@ -86,12 +85,7 @@ class MaskRCNN(Model):
         return outputs
 
     def _on_sampled_regions(
-        self,
-        maps: _Maps,
-        regions: tf.Tensor,
-        real: tf.Tensor,
-        labels: Tensors,
-        training: bool,
+        self, maps: _Maps, regions: tf.Tensor, real: tf.Tensor, labels: Tensors, training: bool
     ) -> Tensors:
         """The second stage's outputs on a sample of the regions, with what each was matched to."""
         settings = self.params.roi_sampling
@@ -195,9 +189,8 @@ class MaskRCNN(Model):
         if self._masks:
             logits = outputs["region_masks"]
             _, count, side, _ = logits.shape
-            squares = tf.cast(
-                tf.gather(labels["masks"], objects[:, :count], batch_dims=1), tf.float32
-            )
+            squares = tf.gather(labels["masks"], objects[:, :count], batch_dims=1)
+            squares = tf.cast(squares, tf.float32)
             targets = crop_masks(squares / 255, true_boxes[:, :count], regions[:, :count], side)
             per_mask = tf.reduce_mean(losses.binary_cross_entropy(logits, targets), axis=[2, 3])
             # An object that has only a box must not teach that masks are empty.
@@ -209,7 +202,7 @@ class MaskRCNN(Model):
         return labels, {key: outputs[key] for key in _DETECTIONS if key in outputs}
 
     def eval_metrics(self) -> CocoEvaluator:
-        return CocoEvaluator(with_masks=self._masks)
+        return CocoEvaluator(task=task_of(self))
 
     def class_layers(self) -> dict[str, ClassAxis]:
         shortcuts = self.network.shortcut.class_layers if self._shortcut else []

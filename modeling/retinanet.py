@@ -16,9 +16,9 @@ from modeling import losses
 from modeling.architecture.backbone import build_backbone
 from modeling.architecture.class_shortcut import ClassShortcut
 from modeling.architecture.dense_head import DenseHead, by_anchor
-from modeling.architecture.layers import Network, normalize
+from modeling.architecture.layers import Network
 from modeling.architecture.necks import build_neck
-from modeling.base_model import TRAIN, LossFn, Model, Tensors
+from modeling.base_model import TRAIN, LossFn, Model, Tensors, task_of
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import anchors as anchor_ops, assignment, box_bins, boxes as box_ops, nms
 from modeling.weights.restoration import ClassAxis
@@ -50,8 +50,7 @@ class RetinaNet(Model):
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
         """logits: [batch, anchors, classes]; deltas: [..., 4]; perhaps bins: [..., 4, n]."""
         network, head, training = self.network, self.params.retinanet_head, mode == TRAIN
-        images = normalize(inputs["images"], inputs["image_size"], self.params.architecture)
-        features = network.backbone(images, training=training)
+        features = network.backbone(self.normalized(inputs), training=training)
         logits, deltas = network.head(network.neck(features, training=training), training=training)
         if head.class_shortcut:
             maps = network.shortcut(features).values()
@@ -115,7 +114,7 @@ class RetinaNet(Model):
         return labels, nms.detect(boxes, scores, labels["image_size"], self.params.postprocess)
 
     def eval_metrics(self) -> CocoEvaluator:
-        return CocoEvaluator()
+        return CocoEvaluator(task=task_of(self))
 
     def class_layers(self) -> dict[str, ClassAxis]:
         head = self.params.retinanet_head

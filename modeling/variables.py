@@ -20,7 +20,8 @@ def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
 
 
 def weights_of(network: tf_keras.Model) -> dict[str, np.ndarray]:
-    return {name: local(each).numpy() for name, each in variables_by_name(network).items()}
+    named = variables_by_name(network).items()
+    return {name: np.asarray(local(each).numpy()) for name, each in named}  # a scalar's too
 
 
 def local(variable: tf.Variable) -> tf.Variable:

@@ -1,5 +1,6 @@
 """COCO JSON, as https://cocodataset.org/#format-data describes it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NotRequired
@@ -8,7 +9,8 @@ from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, 
 from typing_extensions import TypedDict
 
 from configs.errors import InputError, some_of
-from dataloader import masks
+from configs.task import built_in_fields
+from dataloader import fields, masks
 from dataloader.folder import Folder, one_per_split, read_json
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
@@ -37,7 +39,7 @@ class _Category(TypedDict):
     name: str
 
 
-@with_config(_LENIENT)
+@with_config(_LENIENT | ConfigDict(extra="allow"))
 class _Annotation(TypedDict):
     image_id: _Id
     category_id: _Id
@@ -45,6 +47,9 @@ class _Annotation(TypedDict):
     segmentation: NotRequired[list[list[float]] | list[float] | _Rle | None]
     area: NotRequired[float | None]
     iscrowd: NotRequired[bool | None]
+
+
+_STANDARD_KEYS = {"id", *_Annotation.__annotations__}
 
 
 class _Result(_Annotation):
@@ -89,22 +94,21 @@ def read_results(path: Path) -> list[dict[str, Any]]:
     return _typed(list[_Result], read_json(path), path, "result")
 
 
-def to_coco(split: Split, with_masks: bool = True) -> dict[str, Any]:
+def to_coco(split: Split, references: Sequence[str] | None = None) -> dict[str, Any]:
+    """The split as an annotation file with these fields, or else with all the built-in ones."""
+    written = [fields.of(each) for each in references or built_in_fields(fields.__name__)]
     annotations: list[dict[str, Any]] = []
     for record in split.records:
         for each in record.objects:
-            y0, x0, y1, x1 = each.box
+            labels = ((field.coco_key, field.label(each)) for field in written)
             annotations.append({
                 "id": len(annotations) + 1,
                 "image_id": record.id,
                 "category_id": split.category_ids[each.name],
-                # Rounding gives back the width that was read, to the bit.
-                "bbox": [x0, y0, round(x1 - x0, 8), round(y1 - y0, 8)],
+                **{key: label for key, label in labels if label is not None},
                 "area": each.size,
                 "iscrowd": int(each.crowd),
             })  # fmt: skip
-            if each.mask and with_masks:
-                annotations[-1]["segmentation"] = masks.portable(each.mask)
     return {
         "info": {},
         "images": [
@@ -170,10 +174,9 @@ def _objects(coco: dict[str, Any], path: Path) -> tuple[dict[Id, list[Object]], 
             continue
         x, y, width, height = each["bbox"]
         box = (y, x, y + height, x + width)
-        mask = each.get("segmentation")
-        objects[image_id].append(
-            Object(names[category_id], box, each["iscrowd"], mask, each["area"])
-        )
+        mask, extra = each.get("segmentation"), {k: each[k] for k in each.keys() - _STANDARD_KEYS}
+        found = Object(names[category_id], box, each["iscrowd"], mask, each["area"], extra or None)
+        objects[image_id].append(found)
     return objects, problems
 
 
@@ -184,9 +187,8 @@ def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, lis
         name = image.get("file_name", "")
         given = path.parent / (image.get("path") or "")
         given_first = image.get("path") and not folder.images_dir and given.is_file()
-        found = (given if given_first else folder.image(name, path)) or folder.root / (
-            name or f"image {image['id']}"
-        )
+        found = given if given_first else folder.image(name, path)
+        found = found or folder.root / (name or f"image {image['id']}")
         size = image.get("height") or 0, image.get("width") or 0
         records.append(Record(image["id"], found, *size, tuple(objects[image["id"]]), path))
     return Split(records, _category_ids(coco)), problems

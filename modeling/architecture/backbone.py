@@ -109,8 +109,11 @@ def known_backbones(params: Params | None = None) -> list[type[Backbone]]:
 
 def shared_levels(params: Params) -> list[int]:
     """The pyramid levels that the backbone provides. The neck adds the coarser ones."""
-    top = backbone_class(params).levels()[-1]
-    return [level for level in params.architecture.levels if level <= top]
+    own, levels = backbone_class(params).levels(), params.architecture.levels
+    if levels[0] not in own:
+        fault = f"architecture.min_level is {levels[0]}, but the backbone has the levels {own}"
+        raise InputError(f"{fault}. Set it to one of them, or to auto.")
+    return [level for level in levels if level <= own[-1]]
 
 
 def _defined_in(file: str) -> type[Backbone]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modeling import fields
 from modeling.metrics.coco import Coco, Tables
 
 _RESAMPLINGS, _AT_ONCE = 200, 25
@@ -41,7 +42,7 @@ class _Judged:
 
 
 class Analysis:
-    """Of COCO results against their truth; `kind` is `bbox` or `segm`.
+    """Of COCO results against their truth; `field` is one that has an `iou_type`.
 
     All but `ap` and `intervals` goes by an IoU of 0.5, and is much quicker `at_half_only`.
     """
@@ -50,11 +51,11 @@ class Analysis:
         self,
         truth: Coco,
         results: list[dict[str, Any]],
-        kind: str = "bbox",
+        field: str = "boxes",
         at_half_only: bool = False,
     ) -> None:
-        self._tables = Tables(truth, results, with_masks=kind == "segm")
-        self._evaluation = self._tables.evaluation(kind)
+        self._tables = Tables(truth, results, list(dict.fromkeys(["boxes", field])))
+        self._evaluation = self._tables.evaluation(str(fields.of(field).iou_type))
         self._evaluation.params.area_rng = [[0, 1e10]]
         self._evaluation.params.area_rng_lbl = ["all"]
         if at_half_only:

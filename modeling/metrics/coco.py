@@ -1,40 +1,43 @@
-"""COCO's box and mask metrics, computed by hotcoco."""
+"""COCO's metrics for each field, computed by hotcoco."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import hotcoco
 import numpy as np
 
+from modeling import fields
 from modeling.metrics.evaluator import Metrics
 
 Coco = dict[str, Any]
 _STANDARD_LIMITS = [1, 10, 100]
 
 
-def score(truth: Coco, results: list[dict[str, Any]], with_masks: bool) -> Metrics:
-    """The twelve standard metrics and `per_class`; with masks, the same again after `mask_`.
+def score(truth: Coco, results: list[dict[str, Any]], scored: Sequence[str]) -> Metrics:
+    """The twelve standard metrics and `per_class` for each scored field, after its prefix.
 
     Where an image has over 100 objects, AP and AR at a limit that fits stand beside them, named
     like `APmax300`. Ids may be anything; every result must name an image of the truth.
     """
-    tables = Tables(truth, results, with_masks)
+    tables = Tables(truth, results, scored)
     names = {each["name"]: tables.categories[each["id"]] - 1 for each in truth["categories"]}
-    metrics = _metrics(tables.evaluation("bbox"), names)
-    if with_masks:
-        metrics |= {f"mask_{k}": v for k, v in _metrics(tables.evaluation("segm"), names).items()}
+    metrics: Metrics = {}
+    for field in map(fields.of, scored):
+        found = _metrics(tables.evaluation(field.iou_type), names) if field.iou_type else {}
+        found |= field.score(truth, results)
+        metrics |= {field.metric_prefix + name: value for name, value in found.items()}
     return metrics
 
 
 class Tables:
     """Truth and results as hotcoco takes them, with images and categories numbered from 1."""
 
-    def __init__(self, truth: Coco, results: list[dict[str, Any]], with_masks: bool) -> None:
+    def __init__(self, truth: Coco, results: list[dict[str, Any]], scored: Sequence[str]) -> None:
         self.images, self.categories = _numbered(truth["images"]), _numbered(truth["categories"])
         self.category_order = [each["id"] for each in truth["categories"]]
-        self._with_masks = with_masks
+        self._fields = [field for field in map(fields.of, scored) if field.iou_type]
         self._limits = _limits(truth)
         self._true = hotcoco.COCO({
             "images": [
@@ -44,16 +47,12 @@ class Tables:
             "categories": [{"id": each, "name": str(each)} for each in self.categories.values()],
             "annotations": self._renumbered(truth["annotations"], "area", "iscrowd"),
         })  # fmt: skip
-        if with_masks:
+        if len(self._fields) > 1:
             self._found = self._true.load_res(self._renumbered(results, "score"))
         else:  # as one table, boxes load several times as fast
+            images, categories = self.images, self.categories
             rows = [
-                (
-                    self.images[e["image_id"]],
-                    *e["bbox"],
-                    e["score"],
-                    self.categories[e["category_id"]],
-                )
+                (images[e["image_id"]], *e["bbox"], e["score"], categories[e["category_id"]])
                 for e in self._known(results)
             ]
             self._found = self._true.load_res(np.array(rows, float).reshape(-1, 7))
@@ -70,15 +69,11 @@ class Tables:
     def _renumbered(self, entries: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
         renamed = []
         for number, entry in enumerate(self._known(entries), start=1):
-            new = {key: entry[key] for key in ("bbox", *keys) if key in entry}
+            new = {key: entry[key] for key in keys if key in entry}
             new["image_id"] = self.images[entry["image_id"]]
             new["category_id"] = self.categories[entry["category_id"]]
-            if self._with_masks and "segmentation" in entry:
-                new["segmentation"] = entry["segmentation"]
-            elif self._with_masks:  # an object that nobody outlined cannot be judged
-                x, y, width, height = entry["bbox"]
-                outline = [[x, y, x + width, y, x + width, y + height, x, y + height]]
-                new |= {"segmentation": outline, "iscrowd": 1}
+            for field in self._fields:
+                new |= field.for_scoring(entry)
             renamed.append(new | {"id": number})
         return renamed
 
@@ -123,9 +118,8 @@ def _metrics(evaluation: hotcoco.COCOeval, classes: dict[str, int]) -> Metrics:
     for limit in limits[3:]:
         metrics[f"APmax{limit}"] = _mean(precision[..., 0, 3])
         metrics[f"ARmax{limit}"] = _mean(recall[..., 0, 3])
-    return metrics | {
-        "per_class": {name: _mean(standard[:, :, k, 0]) for name, k in classes.items()}
-    }
+    metrics["per_class"] = {name: _mean(standard[:, :, k, 0]) for name, k in classes.items()}
+    return metrics
 
 
 def _mean(values: np.ndarray) -> float | None:

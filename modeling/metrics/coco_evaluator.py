@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from modeling import detections
+from configs.task import Task
+from modeling import detections, fields
 from modeling.metrics.analysis import Analysis
 from modeling.metrics.coco import Coco, score
 from modeling.metrics.evaluator import Arrays, Evaluator, Metrics
 
 
 class CocoEvaluator(Evaluator):
-    """Collects detections as COCO results, with their masks encoded, and scores them."""
+    """Collects detections as COCO results, and scores the fields of `task`, or else the boxes."""
 
-    def __init__(self, with_masks: bool = False) -> None:
-        self._with_masks = with_masks
+    def __init__(self, with_masks: bool = False, *, task: Task | None = None) -> None:
+        task = task or Task()
+        self._fields = (task.with_field("masks") if with_masks else task).fields
         self.reset({"images": [], "categories": [], "annotations": []})
 
     def reset(self, truth: Coco) -> None:
@@ -22,14 +24,23 @@ class CocoEvaluator(Evaluator):
 
     def update(self, labels: Arrays, outputs: Arrays) -> None:
         categories = [(each["name"], each["id"]) for each in self._truth["categories"]]
-        found = detections.unbatch(labels, outputs, categories)
-        for row, image in zip(labels["row"], found, strict=True):
-            image_id = self._truth["images"][row]["id"]
-            self._results += [{"image_id": image_id} | entry for entry in image.to_coco()]
+        found = detections.unbatch(labels, outputs, categories, declared=self._fields)
+        for row, each in zip(labels["row"], found, strict=True):
+            self.add(row, each)
+
+    def add(self, row: int, found: detections.Detections) -> None:
+        """Takes the detections of the truth's image in that row."""
+        image_id = self._truth["images"][row]["id"]
+        self._results += [{"image_id": image_id} | entry for entry in found.to_coco()]
 
     def result(self) -> Metrics:
-        has_masks = any("segmentation" in each for each in self._truth["annotations"])
-        return score(self._truth, self._results, self._with_masks and has_masks)
+        scored = [each for each in self._fields if each == "boxes" or self._both_have(each)]
+        return score(self._truth, self._results, scored)
+
+    def _both_have(self, reference: str) -> bool:
+        key = fields.of(reference).coco_key
+        is_labelled = any(key in each for each in self._truth["annotations"])
+        return is_labelled and all(key in each for each in self._results[:1])
 
     def metric_names(self) -> list[str]:
         return list(self.result())

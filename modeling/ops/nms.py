@@ -54,7 +54,8 @@ def detect(
     scores: [batch, n, classes], without the background
 
     Returns, by falling score and padded with zeros to `max_total_size`: boxes, scores, classes
-    (from 1), and num_detections [batch].
+    (from 1), and the indices among the n, by which other fields are gathered; and num_detections
+    [batch]. Boxes are y0 x0 y1 x1, in pixels of the input, and are clipped to `image_size`.
     """
     _, count, num_classes = scores.shape
     flat = tf.reshape(scores, [-1, count * num_classes])
@@ -72,7 +73,7 @@ def detect(
     thresholds = settings.nms_iou_threshold, settings.score_threshold
     kept, real = suppress(boxes, scores, classes, limit, *thresholds)
     kept_boxes, kept_classes = (tf.gather(each, kept, batch_dims=1) for each in (boxes, classes))
-    if settings.voting_iou is not None:  # Gidaris and Komodakis, 2015; the surest come first
+    if settings.voting_iou is not None:  # Gidaris and Komodakis, 2015; the best scored come first
         boxes, voters, votes = (each[:, : _VOTERS * limit] for each in (boxes, classes, scores))
         near = box_ops.iou(kept_boxes[:, :, None], boxes[:, None]) >= settings.voting_iou
         agreeing = near & (kept_classes[:, :, None] == voters[:, None])
@@ -84,5 +85,6 @@ def detect(
         "boxes": tf.where(real[..., None], kept_boxes, 0.0),
         "scores": tf.where(real, tf.gather(scores, kept, batch_dims=1), 0.0),
         "classes": tf.where(real, kept_classes + 1, 0),
+        "indices": tf.where(real, tf.gather(pairs // num_classes, kept, batch_dims=1), 0),
         "num_detections": tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
     }

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ import safetensors.numpy
 from configs import recipes, yaml_text
 from configs.errors import InputError, blaming, some_of
 from configs.schema import Params, is_url
+from configs.task import Task, built_in_fields
+from modeling import fields
 from modeling.weights import hub
 
 FORMAT_VERSION = 1
@@ -32,6 +34,7 @@ class Manifest:
     category_ids: dict[str, int | str]  # by class name, in the order of the model's outputs
     min_score: float | None = None  # the threshold of the best F1 on the validation data
     image_size: tuple[int, int] | None = None  # the training images' usual height and width
+    task: Task | None = field(default_factory=Task)  # None for a model with examples of its own
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -39,6 +42,7 @@ class Manifest:
             "classes": [{"name": name, "id": id_} for name, id_ in self.category_ids.items()],
             "min_score": self.min_score,
             "image_size": self.image_size,
+            "task": self.task and asdict(self.task),
         }
 
     @classmethod
@@ -46,16 +50,21 @@ class Manifest:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{origin} is from a later release. Upgrade detection.")
         classes = [(each["name"], each["id"]) for each in stored["classes"]]
-        return cls.checked(classes, stored.get("min_score"), stored.get("image_size"))
+        # Of the files that store no task, detectors have classes, and exports flag their fields.
+        flagged = [name for name in built_in_fields(fields.__name__)[1:] if stored.get(name)]
+        task = stored.get("task", {"fields": ["boxes", *flagged]} if classes else None)
+        others = {key: stored.get(key) for key in ("min_score", "image_size")}
+        return cls.checked(classes, task=task, **others)
 
     @classmethod
-    def checked(cls, classes: list[tuple[Any, Any]], min_score: Any, image_size: Any) -> Self:
+    def checked(cls, classes: list[tuple[Any, Any]], **others: Any) -> Self:
         """From a file's names and ids. Raises ValueError where they cannot be right."""
         if twice := [name for name, n in Counter(name for name, _ in classes).items() if n > 1]:
             raise ValueError(f"several classes are named {some_of(twice)}")
-        given = {"category_ids": dict(classes), "min_score": min_score, "image_size": image_size}
         try:
-            return pydantic.TypeAdapter(cls).validate_python(given)
+            return pydantic.TypeAdapter(cls).validate_python(
+                {"category_ids": dict(classes)} | others
+            )
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             raise ValueError(f"{fault['loc'][0]} has {fault['input']!r}: {fault['msg']}") from error

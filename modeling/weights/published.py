@@ -99,7 +99,7 @@ def find(origin: str | os.PathLike[str]) -> ModelFolder | None:
             return None
         labels = sorted((int(id_), name) for id_, name in config["id2label"].items())
         classes = [(name, id_) for id_, name in labels if name != _NO_CLASS]
-        manifest = Manifest.checked(classes, _MIN_SCORE, None)
+        manifest = Manifest.checked(classes, min_score=_MIN_SCORE)
     for key, value in _ONLY.items():
         if config.get(key, value) != value:
             raise InputError(f"{origin} has {key}: {config[key]}. Only {value} is supported.")

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from dataloader import datasets, resize
-from dataloader.augmentation import Scene, augment, jitter_colour
+from dataloader.augmentation import augment, jitter_colour
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
+from dataloader.scenes import Scene
 from tests.builders import resolved, write_coco
 
 CHANGES = {
@@ -27,13 +28,8 @@ def one_object(rng, number):
     mask = np.zeros((48, 48), np.uint8)
     mask[:, :20] = mask[:14] = 255
     image[y : y + 48, x : x + 48][mask > 0] = COLOURS[number]
-    return Scene(
-        image,
-        np.float32([[y, x, y + 48, x + 48]]),
-        np.int32([number]),
-        np.array([False]),
-        mask[None],
-    )
+    fields = {"boxes": np.float32([[y, x, y + 48, x + 48]]), "masks": mask[None]}
+    return Scene(image, np.int32([number]), np.array([False]), fields)
 
 
 COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)])
@@ -55,7 +51,8 @@ def test_labels_lie_on_their_objects(change):
             rows = np.flatnonzero(scene.classes == number)
             if painted.sum() < 200:
                 continue
-            box, mask = scene.boxes[rows[0]] * np.tile(fitted["scale"], 2), scene.masks[rows[0]]
+            box, mask = (values[rows[0]] for values in scene.fields.values())
+            box = box * np.tile(fitted["scale"], 2)
             pixels = np.argwhere(painted) + 0.5
             assert ((pixels > box[:2] - 1.5) & (pixels < box[2:] + 1.5)).all(), seed
             if (
@@ -77,13 +74,13 @@ def test_a_mosaic_is_passed_over_rather_than_lose_objects(limit, objects):
     change = f"input={{aug_mosaic: 1, max_num_instances: {limit}}}"
     settings, rng = resolved("mask_rcnn.yaml", change).input, np.random.default_rng(0)
     scene = replace(one_object(rng, 1), image=np.zeros((9, 9, 3), np.uint8))
-    filled = replace(scene, boxes=np.float32([[0, 0, 9, 9]]))  # no crop can miss it
-    assert len(augment(filled, settings, rng, lambda: filled).boxes) == objects
+    filled = replace(scene, fields={"boxes": np.float32([[0, 0, 9, 9]])})  # no crop can miss it
+    assert len(augment(filled, settings, rng, lambda: filled).classes) == objects
 
 
 def test_colour_jitter_does_what_each_number_says():
     image = np.array([[[150, 90, 60], [100, 100, 100]]], np.uint8)
-    scene = Scene(image, np.zeros((0, 4)), np.zeros(0), np.zeros(0), np.zeros((0, 0, 0)))
+    scene = Scene(image, np.zeros(0), np.zeros(0), {})
     for numbers, expected in (
         ((0, 0, 0, 0), [150, 90, 60]),
         ((0.2, 0, 0, 0), [180, 108, 72]),
@@ -103,6 +100,8 @@ def test_images_of_rare_classes_come_more_often(tmp_path):
         tmp_path / "a.json", [[]] * 20, categories=categories, annotations=annotations
     )
     params = resolved("retinanet.yaml", "input.repeat_factor_threshold=0.45")
-    pipeline = Pipeline(LabelledImages(datasets.read(path).splits["train"], params))
+    pipeline = Pipeline(
+        LabelledImages(datasets.read(path).splits["train"], params, params.default_task())
+    )
     # One image in twenty is nine times too rare, so it comes three times.
     assert np.bincount([pipeline.row_at(each) for each in range(44)]).tolist() == [6] + [2] * 19

@@ -19,7 +19,9 @@ JITTER = ["input.aug_scale_min=0.5", "input.aug_scale_max=2"]
 
 def examples(folder, *overrides, cache=0):
     params = resolved("mask_rcnn.yaml", CLASSES, "input.max_num_instances=8", *JITTER, *overrides)
-    return LabelledImages(datasets.read(folder).splits["train"], params, cache)
+    return LabelledImages(
+        datasets.read(folder).splits["train"], params, params.default_task(), cache
+    )
 
 
 def take(dataset, count):
@@ -75,7 +77,9 @@ def test_true_masks_come_back_whole_through_pipeline_and_paste(shared):
         "mask_rcnn.yaml", "input.output_size=[352, 352]", "input.max_num_instances=111"
     )
     split = datasets.read(shared / "nuclei/annotations/instances_val.json").splits["val"]
-    images = LabelledImages(split, params.replace({"input.classes": list(split.category_ids)}))
+    images = LabelledImages(
+        split, params.replace({"input.classes": list(split.category_ids)}), params.default_task()
+    )
     evaluator = CocoEvaluator(with_masks=True)
     evaluator.reset(images.truth())
     for labels in itertools.islice(Pipeline(images).evaluation(1).as_numpy_iterator(), len(images)):

@@ -39,7 +39,7 @@ def test_weighting_images_gives_the_ap_of_really_repeating_them(seed):
         return [(10 * image + n, *rest) for image, *rest in entries for n in range(copies[image])]
 
     images = [each for (each,) in repeated([(image,) for image in range(8)])]
-    expected = score(truth_of(images, repeated(objects)), results_of(repeated(found)), False)
+    expected = score(truth_of(images, repeated(objects)), results_of(repeated(found)), ["boxes"])
     analysis = Analysis(truth_of(range(8), objects), results_of(found))
     (ap,) = analysis.ap(copies[None])
     assert [ap.mean(), ap[0]] == pytest.approx([expected["AP"], expected["AP50"]], abs=1e-6)

@@ -1,0 +1,25 @@
+"""Affine maps of images, as [3, 3] matrices on x, y, 1, counted in pixel edges."""
+
+import cv2
+import numpy as np
+
+_TO_EDGES = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])  # OpenCV counts in pixel centres
+
+
+def upright(scale: np.ndarray | tuple = (1, 1), shift: np.ndarray | tuple = (0, 0)) -> np.ndarray:
+    """Scales, and then shifts. Both are along y and x."""
+    return np.array([[scale[1], 0, shift[1]], [0, scale[0], shift[0]], [0, 0, 1]], float)
+
+
+def is_upright(matrix: np.ndarray) -> bool:
+    """Whether the sides of a box stay parallel to the axes."""
+    return np.count_nonzero(matrix[:2, :2]) == 2
+
+
+def warp(
+    pixels: np.ndarray, matrix: np.ndarray, size: tuple[int, int], fill: tuple[int, ...] | None
+) -> np.ndarray:
+    """Samples bilinearly. Outside the pixels lies `fill`, or without one the nearest of them."""
+    centred = (np.linalg.inv(_TO_EDGES) @ matrix @ _TO_EDGES)[:2]
+    mode = cv2.BORDER_CONSTANT if fill else cv2.BORDER_REPLICATE
+    return cv2.warpAffine(pixels, centred, size[::-1], borderMode=mode, borderValue=fill or (0,))

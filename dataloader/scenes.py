@@ -1,0 +1,106 @@
+"""A decoded image with its objects, and the cache that keeps them."""
+
+import threading
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from configs.errors import InputError
+from configs.messages import log
+from configs.schema import Params
+from configs.task import Task
+from dataloader import affine, fields, images, problems
+from dataloader.fields import boxes
+from dataloader.records import Record, Split
+
+# An object that a crop leaves less of than this is too little to find, but no background either.
+_MIN_VISIBLE = 0.25
+
+
+@dataclass(frozen=True)
+class Scene:
+    image: np.ndarray  # uint8 [height, width, 3]
+    classes: np.ndarray  # int32 [objects], from 1
+    crowd: np.ndarray  # bool [objects]
+    fields: dict[str, np.ndarray]  # [objects, ...] for each field of the task
+    zoom: float = 1.0  # the fraction of the model's input that the image is to span
+
+    def keeping(self, rows: np.ndarray) -> Self:
+        kept = {key: values[rows] for key, values in self.fields.items()}
+        return replace(self, classes=self.classes[rows], crowd=self.crowd[rows], fields=kept)
+
+    def warped(self, image: np.ndarray, matrix: np.ndarray) -> Self:
+        """The scene on `image`, onto which `matrix` maps its own."""
+        old, outlines = self.fields["boxes"], dict[int, np.ndarray]()
+        if not affine.is_upright(matrix):
+            for key, values in self.fields.items():
+                outlines |= fields.of(key).outlines(values, old)
+        return self._moved(image, matrix, boxes.moved(old, matrix, outlines))
+
+    def cropped(self, corner: np.ndarray, size: np.ndarray) -> Self:
+        """The window of that height and width, whose top left is at `corner`, y x."""
+        (y, x), (height, width) = corner, size
+        whole = self.fields["boxes"] - np.tile(corner, 2)
+        clipped = np.clip(whole, 0, np.tile(size, 2))
+        visible = np.prod((clipped[:, 2:] - clipped[:, :2]) / (whole[:, 2:] - whole[:, :2]), axis=1)
+        scene = replace(self, crowd=self.crowd | (visible < _MIN_VISIBLE)).keeping(visible > 0)
+        window = self.image[y : y + height, x : x + width]
+        return scene._moved(window, affine.upright(shift=-corner), clipped[visible > 0])
+
+    def _moved(self, image: np.ndarray, matrix: np.ndarray, new_boxes: np.ndarray) -> Self:
+        size = image.shape[0], image.shape[1]
+        warp = fields.Warp(matrix, self.fields["boxes"], new_boxes.astype(np.float32), size)
+        moved = {key: fields.of(key).warp(values, warp) for key, values in self.fields.items()}
+        return replace(self, image=image, fields=moved)
+
+
+class Scenes:
+    """Decodes a split's records by row, and keeps as many as fit into `cache_bytes`."""
+
+    def __init__(self, split: Split, params: Params, task: Task, cache_bytes: int) -> None:
+        if (task.image.channels, task.image.dtype) != (3, "uint8"):
+            asked = f"{task.image.channels} channels of {task.image.dtype}"
+            raise InputError(f"The model's task asks for {asked}. Images are read as uint8 RGB.")
+        self._records, self._params, self._task = split.records, params, task
+        self._classes = {name: index + 1 for index, name in enumerate(params.input.class_names)}
+        self._cache: dict[int, Scene] = {}
+        self._room, self._lock = cache_bytes, threading.Lock()
+        self._unreadable: set[int] = set()
+
+    def __getitem__(self, row: int) -> Scene:
+        if row in self._cache:
+            return self._cache[row]
+        record = self._records[row]
+        try:
+            pixels = images.pixels_of(record)
+            if pixels.shape[:2] != (record.height, record.width):
+                raise InputError(f"{record.path}: its size is not the one that its labels give.")
+            scene = self._decode(record, pixels)
+        except InputError as error:
+            self._note_unreadable(row, error)
+            blank = np.zeros((record.height, record.width, 3), np.uint8)
+            return self._decode(replace(record, objects=()), blank)
+        size = sum(each.nbytes for each in (scene.image, *scene.fields.values()))
+        with self._lock:
+            if size <= self._room and row not in self._cache:
+                self._room -= size
+                self._cache[row] = scene
+        return scene
+
+    def _decode(self, record: Record, image: np.ndarray) -> Scene:
+        classes = np.array([self._classes[each.name] for each in record.objects], np.int32)
+        crowd = np.array([each.crowd for each in record.objects], bool)
+        values = {key: fields.of(key).load(record, self._params) for key in self._task.fields}
+        return Scene(image, classes, crowd & self._params.input.skip_crowd_during_training, values)
+
+    def _note_unreadable(self, row: int, error: InputError) -> None:
+        """An image that fails only now is replaced by a blank one, so that no other moves."""
+        with self._lock:
+            known = row in self._unreadable
+            self._unreadable.add(row)
+        count = len(self._unreadable)
+        if self._params.input.strict or problems.too_many(count, len(self._records)):
+            raise InputError(f"{count} images could not be read. {error}")
+        if not known:
+            log.warning("Skipping %s", error)
