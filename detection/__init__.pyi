@@ -3,6 +3,8 @@
 from configs.errors import InputError as InputError
 from configs.schema import Params as Params
 from configs.section import Section as Section, setting as setting
+from configs.task import ImageSpec as ImageSpec, Task as Task
+from dataloader.fields import Warp as Warp
 from dataloader.pipeline import Examples as Examples
 from detection.errors import (
     ExportError as ExportError,
@@ -11,6 +13,7 @@ from detection.errors import (
 )
 from detection.evaluating.scoring import score as score
 from detection.exporting.export import export as export
+from detection.fields import Canvas as Canvas, Field as Field
 from detection.hooks.base import Hook as Hook
 from detection.hooks.triggers import Every as Every, NewBest as NewBest, NoGain as NoGain
 from detection.predicting.predictor import Predictor as Predictor, load as load

@@ -63,16 +63,23 @@ def counting(items: Iterable[T], total: int, noun: str) -> Iterator[T]:
             log.info("%d/%s %s", done, total or "?", noun)
 
 
+def ap_prefixes(metrics: dict[str, Any]) -> list[str]:
+    """The prefixes of the fields that have COCO's metrics here. That of the boxes is empty."""
+    prefixes = [name.removesuffix("per_class") for name in metrics if name.endswith("per_class")]
+    return [each for each in prefixes if f"{each}AP" in metrics] if "" in prefixes else []
+
+
 def metrics_table(metrics: dict[str, Any]) -> str:
-    """Box metrics, and mask metrics beside them if there are any; then AP per class."""
-    prefixes = {"box": "", "mask": "mask_"} if "mask_AP" in metrics else {"box": ""}
+    """The metrics, in a column for each field that has COCO's; then AP per class."""
+    prefixes = {each.rstrip("_") or "box": each for each in ap_prefixes(metrics) or [""]}
 
     def row(name: str, values: list[float | None], width: int) -> str:
         cells = ("-" if value is None else f"{value:.3f}" for value in values)
         return name.ljust(width) + "".join(cell.rjust(8) for cell in cells)
 
     unlisted = ("step", "train_seconds", "images_per_second", "per_class")
-    names = [name for name in metrics if name not in unlisted and not name.startswith("mask_")]
+    others = tuple(filter(None, prefixes.values()))
+    names = [name for name in metrics if name not in unlisted and not name.startswith(others)]
     names = [name for name in names if isinstance(metrics[name], int | float | None)]
     classes = metrics.get("per_class", {})
     width = max(map(len, [*names, *classes, "AP per class"]))

@@ -10,12 +10,12 @@ from PIL import Image
 from configs.errors import InputError, blaming
 from configs.messages import log
 from configs.schema import Params
-from dataloader import dataset_warnings, datasets, images, masks, problems, statistics
+from dataloader import dataset_warnings, datasets, images, problems, statistics
 from dataloader.formats import coco, tfrecord
-from dataloader.records import DataSet, Record, Split
+from dataloader.records import DataSet, Split
+from detection import fields
 from detection.predicting import drawing
 from detection.storage import files
-from modeling.detections import Detections
 
 _SHEET_COLUMNS, _SHEET_ROWS, _CELL = 4, 3, 400
 
@@ -25,11 +25,8 @@ def open_data(path: str, params: Params) -> DataSet:
     data = datasets.read(path, params.data.images, params.data.format)
     if split := next((each for name, each in _in_order(data) if each.records), None):
         size = params.input.output_size
-        data.problems.extend(
-            dataset_warnings.too_small(
-                split, statistics.input_size(split) if size == "auto" else size
-            )
-        )
+        size = statistics.input_size(split) if size == "auto" else size
+        data.problems.extend(dataset_warnings.too_small(split, size))
     return data
 
 
@@ -65,16 +62,13 @@ def text(data: DataSet) -> str:
         is_spread = isinstance(value, dict)
         return " / ".join(f"{each:g}" for each in value.values()) if is_spread else str(value or 0)
 
-    keys = [key for key in next(iter(splits.values())) if key != "classes"]
+    columns = list(splits.values())
+    keys = [key for key in columns[0] if key != "classes"]
     classes = dict.fromkeys(name for each in splits.values() for name in each["classes"])
     rows = [(f"format: {data.format}", list(splits))]
-    rows += [
-        (key.replace("_", " "), [shown(each[key]) for each in splits.values()]) for key in keys
-    ]
+    rows += [(key.replace("_", " "), [shown(each[key]) for each in columns]) for key in keys]
     rows += [("(least / median / most)", []), ("", [])]
-    rows += [
-        (name, [shown(each["classes"].get(name)) for each in splits.values()]) for name in classes
-    ]
+    rows += [(name, [shown(each["classes"].get(name)) for each in columns]) for name in classes]
     width = max(len(name) for name, _ in rows)
     lines = [
         (name.ljust(width) + "".join(cell.rjust(22) for cell in cells)).rstrip()
@@ -87,18 +81,14 @@ def show(data: DataSet, path: Path) -> None:
     """Draws a sheet of labelled samples, spread over the splits."""
     everything = Split([record for _, split in _in_order(data) for record in split.records], {})
     samples = everything.sample(_SHEET_COLUMNS * _SHEET_ROWS).records
-    names = list(
-        dict.fromkeys(name for split in data.splits.values() for name in split.category_ids)
-    )
+    names = list({name: None for split in data.splits.values() for name in split.category_ids})
     rows = max(1, -(-len(samples) // _SHEET_COLUMNS))
     sheet = Image.new("RGB", (_SHEET_COLUMNS * _CELL, rows * _CELL), "white")
     for index, record in enumerate(samples):
-        picture = drawing.draw(
-            images.pixels_of(record), _truth(record), names, with_scores=False, side=_CELL - 8
-        )
-        sheet.paste(
-            picture, (index % _SHEET_COLUMNS * _CELL + 4, index // _SHEET_COLUMNS * _CELL + 4)
-        )
+        pixels, labels = images.pixels_of(record), fields.labelled(record)
+        picture = drawing.draw(pixels, labels, names, with_scores=False, side=_CELL - 8)
+        row, column = divmod(index, _SHEET_COLUMNS)
+        sheet.paste(picture, (column * _CELL + 4, row * _CELL + 4))
     _refuse_to_replace(path, data)
     with blaming(path, "Give --show a file that ends in .png.", ValueError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,9 +97,7 @@ def show(data: DataSet, path: Path) -> None:
 
 def to_coco(data: DataSet, folder: Path) -> None:
     """`file_name` is within the images' folder. The key `path` leads there from `folder`."""
-    splits = {
-        folder / f"{name}.json": split for name, split in data.splits.items() if split.records
-    }
+    splits = {folder / f"{name}.json": each for name, each in data.splits.items() if each.records}
     for path in splits:
         _refuse_to_replace(path, data)
     for path, split in splits.items():
@@ -142,15 +130,6 @@ def to_tfrecord(data: DataSet, folder: str) -> None:
 
 def _in_order(data: DataSet) -> list[tuple[str, Split]]:
     return [(name, data.splits[name]) for name in ("train", "val", "test") if name in data.splits]
-
-
-def _truth(record: Record) -> Detections:
-    objects, size = record.objects, (record.height, record.width)
-    outlined = [masks.encoded(each.mask, *size) for each in objects if each.mask]
-    names = [each.name for each in objects]
-    return Detections(
-        record.boxes[:, [1, 0, 3, 2]], np.ones(len(objects)), names, list(names), size, outlined
-    )
 
 
 def _refuse_to_replace(path: Path, data: DataSet) -> None:

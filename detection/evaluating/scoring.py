@@ -18,17 +18,13 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
     """COCO's metrics; those of masks too, where both files hold masks."""
     true, found = coco.read_truth(Path(truth)), coco.read_results(Path(results))
     sizes = {each["id"]: [each.get("height"), each.get("width")] for each in true["images"]}
-    if strangers := dict.fromkeys(
-        each["image_id"] for each in found if each["image_id"] not in sizes
-    ):
+    if strangers := dict.fromkeys(e["image_id"] for e in found if e["image_id"] not in sizes):
         raise InputError(
             f"{results} has results for images that {truth} lacks: {some_of(strangers)}. "
             "Give the annotation file that the results were made for."
         )
     known = {each["id"] for each in true["categories"]}
-    if strangers := dict.fromkeys(
-        each["category_id"] for each in found if each["category_id"] not in known
-    ):
+    if strangers := dict.fromkeys(e["category_id"] for e in found if e["category_id"] not in known):
         log.warning(
             "Results of categories that %s lacks are left out: %s", truth, some_of(strangers)
         )
@@ -44,7 +40,7 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
         if outlined[index] or not each.get("bbox"):
             with blaming(f"{results}, result {index}", "Correct it.", ValueError):
                 _complete(each, sizes[each["image_id"]] if with_masks else None)
-    return coco_metrics.score(true, found, with_masks)
+    return coco_metrics.score(true, found, ["boxes", "masks"] if with_masks else ["boxes"])
 
 
 def _complete(result: dict[str, Any], mask_size: list[int | None] | None) -> None:

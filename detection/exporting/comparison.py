@@ -1,18 +1,17 @@
 """Holds an exported file's detections against those of its model."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as rle
 
+from detection import fields
 from detection.predicting.detector import Detector
-from modeling import detections
 from modeling.detections import Detections
 
 
 class Tolerance(NamedTuple):
-    iou: float  # of boxes and of masks, at least
+    iou: float  # of each field, at least
     score: float  # apart, at most
     share: float  # of the detections that must agree: rounding can tip NMS between near equals
 
@@ -40,12 +39,8 @@ def agreement(
 
 
 def _alike(a: Detections, b: Detections, tolerance: Tolerance) -> np.ndarray:
-    alike = detections.iou(a.boxes, b.boxes) >= tolerance.iou
-    alike &= np.abs(a.scores[:, None] - b.scores) <= tolerance.score
+    alike = np.abs(a.scores[:, None] - b.scores) <= tolerance.score
     alike &= np.array(a.labels, object)[:, None] == np.array(b.labels, object)
-    masks: Any = a.encoded_masks, b.encoded_masks
-    for i, j in np.argwhere(alike) if masks[0] else ():
-        pair = [masks[0][i], masks[1][j]]
-        shared, either = (rle.area(rle.merge(pair, intersect=each)) for each in (True, False))
-        alike[i, j] = shared + 2 >= tolerance.iou * either  # a tiny mask may lose a pixel or two
+    for key, values in a.field_values.items():
+        alike &= fields.of(key).agree(values, b.field_values[key], tolerance.iou)
     return alike

@@ -14,10 +14,11 @@ import numpy as np
 from configs.errors import InputError, blaming
 from configs.messages import log
 from configs.schema import Data
+from configs.task import built_in_fields
 from dataloader import datasets, demo, images
 from dataloader.folder import files_under
 from dataloader.records import DataSet, Record
-from detection import terminal
+from detection import fields, terminal
 from detection.data import splits
 from detection.errors import ExportError
 from detection.exporting import comparison
@@ -58,15 +59,16 @@ def export(
 
         predictor = Predictor(*open_model(model, trust, "float32"))
         params, partial = predictor.params, Path(folder, "export")
+        ids, task = exported_ids(predictor), predictor.task
         manifest = replace(
-            predictor.manifest, category_ids=exported_ids(predictor), min_score=predictor.min_score
+            stored.manifest, category_ids=ids, min_score=predictor.min_score, task=task
         )
-        if manifest.category_ids != predictor.manifest.category_ids:
+        if ids != stored.manifest.category_ids:
             log.warning("Not all category ids are numbers, so `classes` counts from 1 instead.")
         classes = manifest.as_dict() | {
             "renames": params.input.renames,
             "input_size": params.input.size,
-            "masks": bool(params.mask_crop_size),
+            **{name: name in task.fields for name in built_in_fields(fields.__name__)[1:]},
             "trained_on": splits.held_out_mark(settings),
         }
         log.info("Converting to %s in %s.", format, precision)
@@ -77,9 +79,8 @@ def export(
             FORMATS[format].write(Content(graph, text, precision, calibration), partial)
             tolerance = comparison.TOLERANCES[precision]
             compared = _of_other_sizes_too(_spread(samples, _TO_COMPARE))
-            agreeing = comparison.agreement(
-                predictor, Exported(partial, format), compared, tolerance
-            )
+            exported = Exported(partial, format)
+            agreeing = comparison.agreement(predictor, exported, compared, tolerance)
         except Exception as error:  # converters and runtimes raise all kinds
             reason = " ".join(str(error).split())
             raise ExportError(f"The model does not work as {format}: {reason[:600]}") from error
@@ -114,9 +115,8 @@ def _samples(
     if given:
         return _images(Path(given).expanduser(), must_exist=True)
     if trained_on.path and os.path.exists(trained_on.path):
-        return _training_records(
-            datasets.read(trained_on.path, trained_on.images, trained_on.format)
-        )
+        data = datasets.read(trained_on.path, trained_on.images, trained_on.format)
+        return _training_records(data)
     if found := _images(model.parent / "demo_data" / "train"):
         return found
     if precision == "int8":

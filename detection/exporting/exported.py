@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from configs import user_code
 from configs.errors import blaming
+from configs.task import Task
 from dataloader import images
 from dataloader.formats import coco
-from dataloader.records import Split
-from detection import terminal
+from dataloader.records import Id, Split
+from detection import settings, terminal
 from detection.exporting.formats import FORMATS
 from detection.predicting.detector import Detector
 from modeling import detections
@@ -22,7 +24,7 @@ from modeling.weights.model_folder import Manifest
 
 
 class Exported(Detector):
-    def __init__(self, path: Path, format_: str) -> None:
+    def __init__(self, path: Path, format_: str, trust: bool = False) -> None:
         advice = "Give a whole file from `detection export`."
         with blaming(path, advice, Exception):  # each runtime has errors of its own
             self._run, classes = FORMATS[format_].open(path)
@@ -30,27 +32,24 @@ class Exported(Detector):
             manifest = Manifest.from_dict(stored, path)
             self.trained_on: dict[str, Any] = stored["trained_on"]
             super().__init__(manifest, stored["renames"], tuple(stored["input_size"]))
-            self._with_masks = stored["masks"]
+        self._task = manifest.task or Task()
+        settings.require_trust([*filter(user_code.would_run, self._task.fields)], path, trust)
 
     def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
-        categories = list(self.manifest.category_ids.items())
-        return detections.unbatch(*self._outputs(batch[0]), categories, min_score)
+        return [self._decoded(batch[0], self.manifest.category_ids, min_score)]
 
     def evaluate(self, split: Split) -> Evaluation:
-        split = self._in_our_classes(split)
-        evaluator = CocoEvaluator(self._with_masks)
-        evaluator.reset(coco.to_coco(split, self._with_masks))
-        for row, record in enumerate(
-            terminal.counting(split.records, len(split.records), "images")
-        ):
-            labels, outputs = self._outputs(images.pixels_of(record))
-            evaluator.update(labels | {"row": np.array([row])}, outputs)
+        split, evaluator = self._in_our_classes(split), CocoEvaluator(task=self._task)
+        evaluator.reset(coco.to_coco(split, self._task.fields))
+        records = terminal.counting(split.records, len(split.records), "images")
+        for row, record in enumerate(records):
+            evaluator.add(row, self._decoded(images.pixels_of(record), split.category_ids, 0))
         return Evaluation(evaluator.result(), evaluator, [])
 
-    def _outputs(self, image: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
-        """In the form of a model's `post_processing`."""
-        outputs = self._run(np.ascontiguousarray(image[None]))
+    def _decoded(self, image: np.ndarray, ids: dict[str, Id], min_score: float) -> Detections:
+        """`ids` has the id that each of the model's classes is to get, in the model's order."""
+        outputs = {k: v[0] for k, v in self._run(np.ascontiguousarray(image[None])).items()}
         numbers = {id_: index + 1 for index, id_ in enumerate(self.manifest.category_ids.values())}
-        outputs["classes"] = np.array([[numbers.get(each, 0) for each in outputs["classes"][0]]])
-        outputs["boxes"] = outputs["boxes"][..., [1, 0, 3, 2]]
-        return {"image_size": np.array([image.shape[:2]]), "scale": np.ones((1, 2))}, outputs
+        outputs["classes"] = np.array([numbers.get(each, 0) for each in outputs["classes"]])
+        size = image.shape[0], image.shape[1]
+        return detections.decode(outputs, size, list(ids.items()), min_score, self._task.fields)

@@ -6,9 +6,8 @@ import tensorflow as tf
 
 from dataloader import resize
 from detection.predicting.predictor import Predictor
+from modeling import fields
 from modeling.base_model import Tensors
-
-IMAGES = tf.TensorSpec([1, None, None, 3], tf.uint8, name="images")
 
 
 class Graph(tf.Module):
@@ -21,18 +20,15 @@ class Graph(tf.Module):
         def detect(images: tf.Tensor) -> Tensors:
             fitted = resize.fit(images[0], predictor.params.input, portable=True)
             inputs, found = predictor.on_device([fitted])
-            boxes = found["boxes"] / tf.tile(inputs["scale"], [1, 2])[:, None]
-            whole = tf.tile(tf.cast(tf.shape(images)[1:3], tf.float32), [2])
-            y0, x0, y1, x1 = tf.split(tf.minimum(boxes, whole), 4, axis=-1)
-            return {
-                "boxes": tf.concat([x0, y0, x1, y1], axis=-1),
-                "scores": found["scores"],
-                "classes": tf.gather(tf.constant(ids), found["classes"]),
-                "num_detections": found["num_detections"],
-                **({"masks": found["masks"]} if "masks" in found else {}),
-            }
+            scale, size = inputs["scale"][0], tf.cast(tf.shape(images)[1:3], tf.float32)
+            outputs = {key: found[key] for key in ("scores", "num_detections")}
+            for field in map(fields.of, fields.predicted(predictor.task.fields, found)):
+                outputs[field.name] = field.map_back(found[field.name], scale, size, tf)
+            return outputs | {"classes": tf.gather(tf.constant(ids), found["classes"])}
 
-        self.detect = tf.function(detect, input_signature=[IMAGES], autograph=False)
+        image = predictor.task.image
+        any_image = tf.TensorSpec([1, None, None, image.channels], image.dtype, name="images")
+        self.detect = tf.function(detect, input_signature=[any_image], autograph=False)
 
 
 def exported_ids(predictor: Predictor) -> dict[str, Any]:

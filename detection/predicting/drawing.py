@@ -2,16 +2,14 @@
 
 import colorsys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
-from pycocotools import mask as rle
 
+from detection import fields
 from detection.predicting.lettering import lettered
 from modeling.detections import Detections
 
-_MASK_COLOURS = 12  # each takes a pass over the image
 _CROWD = 10  # objects
 
 
@@ -22,26 +20,23 @@ def draw(
     with_scores: bool = True,
     side: int | None = None,
 ) -> Image.Image:
-    """pixels: uint8 RGB. Boxes take their class's colour, and masks take colours in turn.
+    """Draws each field on uint8 RGB pixels, the boxes last, and then the captions.
 
-    With `side`, the picture is scaled to that longer side before boxes and text are drawn.
+    With `side`, the picture is scaled to that longer side before anything is drawn.
     """
     image = Image.fromarray(pixels)
-    masks: list[Any] = found.encoded_masks or []
-    for index in range(min(len(masks), _MASK_COLOURS)):
-        inside = rle.decode(rle.merge(masks[index::_MASK_COLOURS]))
-        image.paste(colour(index), mask=Image.fromarray(inside * np.uint8(115)))
     if side:
         image = ImageOps.contain(image, (side, side))
-    boxes = found.boxes * image.width / pixels.shape[1]
+    scale = image.width / pixels.shape[1]
+    boxes = found.boxes * scale
     # Sized to be read with the whole image in view; but on a crowd, a reader zooms in.
     size = max(image.size) / 55
     if len(found) > _CROWD:
         size = min(size, np.median(boxes[:, 2:] - boxes[:, :2]) / 4)
     size = max(10, int(size))
     pen, colours = ImageDraw.Draw(image), [colour(class_names.index(each)) for each in found.labels]
-    for box, outline in zip(boxes[::-1].tolist(), colours[::-1], strict=True):
-        pen.rectangle(box, outline=outline, width=size // 6)
+    for key, values in reversed(found.field_values.items()):
+        fields.of(key).draw(fields.Canvas(image, scale, boxes, colours, size // 6), values)
 
     written = np.zeros(image.size[::-1], bool)
     for index, (x0, y0, x1, _) in enumerate(boxes.tolist()):
@@ -50,7 +45,7 @@ def draw(
         words = [lettered(text, size) for text in texts]
         width, height = sum(word.width + size // 3 for word in words), round(1.3 * size)
         x, y = max(0, min(int(x0), image.width - width)), max(0, int(y0) - height)
-        # A caption gives way to a surer detection's, and to a crowd of objects smaller than itself.
+        # A caption must not cover a better scored one, or a crowd of objects smaller than itself.
         crowded = len(found) > _CROWD and width > 2 * (x1 - x0)
         if words and not crowded and not written[y : y + height, x : x + width].any():
             written[y : y + height, x : x + width] = True

@@ -4,19 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dataloader import masks
+from detection import fields
 from detection.storage import files
 from modeling.detections import Detections
 
 
 class Labels:
     def __init__(self, path: Path, category_ids: dict[str, int | str]) -> None:
-        self._path = path
-        self._ids = category_ids
+        self._path, self._ids = path, category_ids
+        # Labelling tools want ids that are numbers from 1.
         if not all(isinstance(id_, int) and id_ > 0 for id_ in category_ids.values()):
-            self._ids = {
-                name: index + 1 for index, name in enumerate(category_ids)
-            }  # as tools want
+            self._ids = {name: index + 1 for index, name in enumerate(category_ids)}
         self._images: list[dict[str, Any]] = []
         self._annotations: list[dict[str, Any]] = []
 
@@ -30,16 +28,12 @@ class Labels:
             "height": height,
             "width": width,
         })  # fmt: skip
-        for label, entry in zip(found.labels, found.to_coco(), strict=True):
-            mask = entry.pop("segmentation", None)
-            entry |= {
-                "id": len(self._annotations) + 1,
-                "image_id": len(self._images),
-                "category_id": self._ids[label],
-                "area": masks.area(mask) if mask else round(entry["bbox"][2] * entry["bbox"][3], 2),
-                "iscrowd": 0,
-                "segmentation": masks.outlines(mask) if mask else [],  # tools edit polygons
-            }
+        for label, result in zip(found.labels, found.to_coco(), strict=True):
+            entry = {"score": result["score"], "iscrowd": 0}
+            for field in map(fields.of, found.field_values):
+                entry |= field.as_annotation(result[field.coco_key])
+            entry |= {"id": len(self._annotations) + 1, "image_id": len(self._images)}
+            entry["category_id"] = self._ids[label]
             self._annotations.append(entry)
 
     def write(self) -> None:

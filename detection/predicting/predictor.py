@@ -17,7 +17,7 @@ from detection.devices import hardware
 from detection.predicting.detector import Detector
 from detection.steps.eval_step import EvalStep
 from modeling import detections
-from modeling.base_model import PREDICT, Model, Tensors
+from modeling.base_model import PREDICT, Model, Tensors, task_of
 from modeling.detections import Detections
 from modeling.metrics.evaluator import Evaluation
 from modeling.variables import mismatches, variables_by_name, with_current_names
@@ -26,18 +26,16 @@ from modeling.weights.model_folder import Manifest
 
 
 class Predictor(Detector):
-    """What `detection.load` returns."""
+    """A trained model that detects objects in images. `detection.load` returns one."""
 
     def __init__(self, model: Model, category_ids: dict[str, int | str] | Manifest) -> None:
         manifest = category_ids if isinstance(category_ids, Manifest) else Manifest(category_ids)
         super().__init__(manifest, model.params.input.renames, model.params.input.size)
-        self.model, self.params = model, model.params
+        self.model, self.params, self.task = model, model.params, task_of(model)
         self.batch_size = model.params.eval.batch_size
-        any_image = tf.TensorSpec([None, None, 3], tf.uint8)
+        any_image = tf.TensorSpec([None, None, self.task.image.channels], self.task.image.dtype)
         self._fit = tf.function(
-            lambda image: resize.fit(image, model.params.input),
-            input_signature=[any_image],
-            autograph=False,
+            lambda image: resize.fit(image, model.params.input), [any_image], autograph=False
         )
         self._on_device = tf.function(self.on_device, autograph=False)
 
@@ -49,10 +47,10 @@ class Predictor(Detector):
             lambda each: each.numpy()[: len(batch)], self._on_device(fitted)
         )
         categories = list(self.manifest.category_ids.items())
-        return detections.unbatch(inputs, outputs, categories, min_score)
+        return detections.unbatch(inputs, outputs, categories, min_score, self.task.fields)
 
     def evaluate(self, split: Split) -> Evaluation:
-        pipeline = Pipeline(LabelledImages(self._in_our_classes(split), self.params))
+        pipeline = Pipeline(LabelledImages(self._in_our_classes(split), self.params, self.task))
         return EvalStep(self.model, tf.distribute.get_strategy()).evaluate(pipeline)
 
     def on_device(self, fitted: list[Tensors]) -> tuple[Tensors, Tensors]:
@@ -77,11 +75,7 @@ def open_model(
 ) -> tuple[Model, Manifest]:
     stored = published.require(path)
     tree = stored.settings()
-    if not trust and (foreign := settings.unimported_code(tree)):
-        raise InputError(
-            f"{path} is a model of the class {foreign[0]}, and opening it runs that code. "
-            "If you trust it, give --trust, or trust=True."
-        )
+    settings.require_trust(settings.unimported_code(tree), path, trust)
     params = settings.from_tree(tree, path)
     if precision:
         params = params.replace({"architecture.precision": precision})

@@ -1,7 +1,7 @@
 """Cuts a large image into overlapping tiles, and merges what is detected on them.
 
 Two tiles see the same object where their detections agree within the part that both cover. A tile
-that holds all of the object then speaks for it; if none does, its pieces are joined.
+that holds all of the object then supplies it; if none does, its pieces are joined.
 """
 
 import itertools
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from pycocotools import mask as rle
 
-from modeling import detections
+from detection import fields
 from modeling.detections import Detections
+from modeling.fields import boxes
 
 LEAST_SIDE = 32
 _OVERLAP = 0.25  # of a tile's side, at least
@@ -49,22 +49,19 @@ def merge(found: list[Detections], places: np.ndarray, min_score: float) -> Dete
     """found, places: each tile's detections and its window."""
     width, height = places[-1, 2:].tolist()
     views = [list(_views(each, tile, places)) for tile, each in enumerate(found)]
-    objects = [_speakers(group, places) for group in _groups(views, places)]
+    objects = [_pieces(group, places) for group in _groups(views, places)]
     objects = [each for each in objects if each and each[0].score >= min_score]
     objects.sort(key=lambda each: -each[0].score)
-    firsts = [each[0] for each in objects]
-    corners = [np.array([view.box for view in each]).reshape(-1, 2) for each in objects]
-    masks = None
-    if found[0].encoded_masks is not None:
-        masks = [_joined_mask(each, found, places, (height, width)) for each in objects]
-    return Detections(
-        np.array([[*each.min(0), *each.max(0)] for each in corners], np.float32).reshape(-1, 4),
-        np.array([each.score for each in firsts], np.float32),
-        [each.label for each in firsts],
-        [found[each.tile].category_ids[each.row] for each in firsts],
-        (height, width),
-        masks,
-    )
+    by_tile, values = [each.field_values for each in found], {}
+    for key in by_tile[0]:
+        field, joined = fields.of(key), []
+        for each in objects:
+            pieces = [by_tile[view.tile][key][view.row] for view in each]
+            joined.append(field.join_tiles(pieces, places[[v.tile for v in each]], (height, width)))
+        values[key] = field.stack(joined)
+    best = [each[0] for each in objects]
+    classes = [(view.label, found[view.tile].category_ids[view.row]) for view in best]
+    return Detections.from_fields(values, [view.score for view in best], classes, (height, width))
 
 
 def _views(found: Detections, tile: int, places: np.ndarray) -> Iterator[_View]:
@@ -84,7 +81,7 @@ def _groups(views: list[list[_View]], places: np.ndarray) -> list[list[_View]]:
     for a, b in np.argwhere(np.triu((lows < highs).all(axis=2), 1)):
         if views[a] and views[b]:
             shared = np.tile(lows[a, b], 2), np.tile(highs[a, b], 2)
-            iou = detections.iou(*(np.clip([v.box for v in views[t]], *shared) for t in (a, b)))
+            iou = boxes.iou(*(np.clip([v.box for v in views[t]], *shared) for t in (a, b)))
             agreeing = np.argwhere(iou > _SAME_FROM)
             pairs += [(iou[i, j], views[a][i], views[b][j]) for i, j in agreeing]
     group_of = {view: [view] for view in itertools.chain(*views)}
@@ -95,29 +92,16 @@ def _groups(views: list[list[_View]], places: np.ndarray) -> list[list[_View]]:
     return list({id(group): group for group in group_of.values()}.values())
 
 
-def _speakers(group: list[_View], places: np.ndarray) -> list[_View]:
-    """The views that make up the object, the surest first; none if it is only a sliver."""
+def _pieces(group: list[_View], places: np.ndarray) -> list[_View]:
+    """The views that make up the object, the best scored first; none if it is only a sliver."""
     group = sorted(group, key=lambda view: -view.score)
     if whole := [view for view in group if not view.is_cut]:
         return whole[:1]
     # A tile that holds these pieces with room to spare has seen what they really are.
     corners = np.array([view.box for view in group]).reshape(-1, 2)
     room = 2 * np.maximum(1.5, _NEAR_EDGE * (places[0, 2:] - places[0, :2]))
-    low, high = (
-        np.maximum(corners.min(0) - room, 0),
-        np.minimum(corners.max(0) + room, places[-1, 2:]),
-    )
+    low = np.maximum(corners.min(0) - room, 0)
+    high = np.minimum(corners.max(0) + room, places[-1, 2:])
     holding = ((places[:, :2] <= low) & (places[:, 2:] >= high)).all(axis=1)
     holding[[view.tile for view in group]] = False
     return [] if holding.any() else group
-
-
-def _joined_mask(
-    views: list[_View], found: list[Detections], places: np.ndarray, size: tuple[int, int]
-) -> dict[str, object]:
-    covered = places[[view.tile for view in views]]
-    (left, top), (right, bottom) = covered[:, :2].min(0), covered[:, 2:].max(0)
-    patch = np.zeros((bottom - top, right - left), np.uint8)
-    for view, (x0, y0, x1, y1) in zip(views, covered - [left, top, left, top], strict=True):
-        patch[y0:y1, x0:x1] |= rle.decode((found[view.tile].encoded_masks or [])[view.row])
-    return detections.encode(patch, top, left, *size)

@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from configs import user_code
+from configs.task import Task, built_in_fields
 from dataloader.formats import coco
 from dataloader.records import Split
+from detection import fields
 from detection.reporting import charts
 from detection.reporting.gallery import Gallery, pick
 from modeling.detections import DEFAULT_MIN_SCORE
 from modeling.metrics.analysis import Analysis
+from modeling.weights.model_folder import Manifest
 
 _MOST_IN_MATRIX = 30  # classes
 _FEW = 10  # objects of a class
@@ -41,16 +45,18 @@ class Study:
 
 
 def study(
-    val: Split, results: list[dict[str, Any]], metrics: dict[str, Any], min_score: float | None
+    val: Split, results: list[dict[str, Any]], metrics: dict[str, Any], manifest: Manifest
 ) -> Study:
-    with_masks = "mask_AP" in metrics
-    truth = coco.to_coco(val, with_masks)
-    analysis = Analysis(truth, results)
-    min_score = min_score or DEFAULT_MIN_SCORE
-    intervals = analysis.intervals()
-    if with_masks:
-        of_masks = Analysis(truth, results, "segm").intervals()
-        intervals |= {f"mask_{name}": each for name, each in of_masks.items()}
+    # A report runs no code of a user's that has not run already.
+    declared = [each for each in (manifest.task or Task()).fields if not user_code.would_run(each)]
+    kinds = {key: fields.of(key) for key in (*built_in_fields(fields.__name__), *declared)}
+    shown = [key for key, kind in kinds.items() if any(kind.coco_key in e for e in results[:1])]
+    prefixes = {key: kind.metric_prefix for key, kind in kinds.items() if kind.iou_type}
+    prefixes = {key: prefix for key, prefix in prefixes.items() if f"{prefix}AP" in metrics}
+    truth, min_score = coco.to_coco(val, list(prefixes)), manifest.min_score or DEFAULT_MIN_SCORE
+    analyses = {prefix: Analysis(truth, results, key) for key, prefix in prefixes.items()}
+    intervals = {p + k: v for p, each in analyses.items() for k, v in each.intervals().items()}
+    analysis = analyses[""]  # of the boxes
     curves = analysis.curves()
     lines = {"precision": curves.precision, "recall": curves.recall, "F1": curves.f1}
     nearest = np.abs(curves.score - min_score).argmin()
@@ -69,8 +75,8 @@ def study(
             min_score,
         ),
         classes=[
-            {"name": name, "objects": counts[name], "AP": metrics["per_class"].get(name)}
-            | ({"mask_AP": metrics["mask_per_class"].get(name)} if with_masks else {})
+            {"name": name, "objects": counts[name]}
+            | {"AP": {prefix: metrics[f"{prefix}per_class"].get(name) for prefix in analyses}}
             for name in sorted(val.category_ids, key=lambda name: -counts[name])
         ],
         few=[name for name in val.category_ids if 0 < counts[name] < _FEW],
@@ -79,7 +85,7 @@ def study(
             for name, (gain, count) in by_kind
         ],
         confusion=_confusion(analysis.confusion(min_score), list(val.category_ids)),
-        gallery=pick(val, results, min_score),
+        gallery=pick(val, results, min_score, shown),
     )
 
 

@@ -14,14 +14,15 @@ import numpy as np
 from PIL import Image
 
 from configs.errors import InputError
-from dataloader import images, masks
-from dataloader.records import Record, Segmentation, Split
+from dataloader import images
+from dataloader.records import Record, Split
+from detection import fields
 from detection.predicting.drawing import colour
-from modeling import detections
+from modeling.fields.boxes import iou
 
 _WORST, _WITH_EACH_CLASS, _SUSPECTS = 18, 40, 24  # images, images, detections
 _MOST_SHAPES = 300  # on either side of an image
-_MOST_OUTLINED, _MOST_CORNERS = 150, 40
+_MOST_OUTLINED = 150
 _SIDE, _CROP_SIDE, _JPEG_BYTES = 560, 180, 70_000
 _MATCH_FROM, _NEAR_FROM = 0.5, 0.3  # IoU
 
@@ -39,14 +40,14 @@ class _Compared:
 
     def __init__(self, record: Record, results: list[dict[str, Any]], names: list[str]) -> None:
         self.record, self.results, self.names = record, results, names
-        self.true_boxes = record.boxes[:, [1, 0, 3, 2]]
-        self.boxes = np.array([each["bbox"] for each in results]).reshape(-1, 4)
-        self.boxes[:, 2:] += self.boxes[:, :2]
+        boxes, self.true_boxes = fields.of("boxes"), fields.labelled(record, ["boxes"]).boxes
+        size = record.height, record.width
+        self.boxes = boxes.stack([boxes.from_coco(each["bbox"], size) for each in results])
         self.scores = np.array([each["score"] for each in results])
-        self.iou = detections.iou(self.boxes, self.true_boxes)
+        self.iou = iou(self.boxes, self.true_boxes)
         crowd = np.array([each.crowd for each in record.objects], bool)
         same = np.array(names, object)[:, None] == [each.name for each in record.objects]
-        within = detections.iou(self.boxes, self.true_boxes[crowd], of_first=True)
+        within = iou(self.boxes, self.true_boxes[crowd], of_first=True)
         self.on_crowd = (within * same[:, crowd] >= _MATCH_FROM).any(axis=1)
         self.right = np.zeros(len(results), bool)
         self.found_at = np.zeros(len(crowd))  # the score of the detection that finds each object
@@ -74,7 +75,7 @@ class _Compared:
                 yield self.scores[row], row, other
 
 
-def pick(val: Split, results: list[dict[str, Any]], min_score: float) -> Gallery:
+def pick(val: Split, results: list[dict[str, Any]], min_score: float, shown: list[str]) -> Gallery:
     names = {id_: name for name, id_ in val.category_ids.items()}
     by_image = defaultdict(list)
     for result in results:
@@ -92,18 +93,16 @@ def pick(val: Split, results: list[dict[str, Any]], min_score: float) -> Gallery
     data = {
         "classes": classes,
         "colours": ["#{:02x}{:02x}{:02x}".format(*colour(index)) for index in range(len(classes))],
-        "images": [_entry(each, classes) for each in _worst(compared, min_score)],
+        "images": [_entry(each, classes, shown) for each in _worst(compared, min_score)],
     }
-    return Gallery(
-        data, [_suspect(*each) for each in suspects[:_SUSPECTS]], len(suspects), confident
-    )
+    likeliest = [_suspect(*each) for each in suspects[:_SUSPECTS]]
+    return Gallery(data, likeliest, len(suspects), confident)
 
 
 def _worst(compared: list[_Compared], min_score: float) -> list[_Compared]:
     """Those with the most mistakes; then the worst for each class, so that the filter finds any."""
-    ranked = sorted(
-        ((each, each.mistakes(min_score)) for each in compared), key=lambda p: -p[1].total()
-    )
+    ranked = [(each, each.mistakes(min_score)) for each in compared]
+    ranked.sort(key=lambda pair: -pair[1].total())
     chosen = dict.fromkeys(each for each, _ in ranked[:_WORST])
     for name, _ in sum((mistakes for _, mistakes in ranked), Counter[str]()).most_common(200):
         if len(chosen) < _WITH_EACH_CLASS:
@@ -111,29 +110,26 @@ def _worst(compared: list[_Compared], min_score: float) -> list[_Compared]:
     return list(chosen)
 
 
-def _entry(image: _Compared, classes: list[str]) -> dict[str, Any]:
-    record = image.record
+def _entry(image: _Compared, classes: list[str], shown: list[str]) -> dict[str, Any]:
+    record, kinds = image.record, [fields.of(each) for each in shown]
 
-    def shape(index: int, name: str, box: np.ndarray, mask: Segmentation | None) -> dict[str, Any]:
-        outlined = mask and image.results and "segmentation" in image.results[0]
-        path = _path(mask) if mask and outlined and index < _MOST_OUTLINED else ""
-        return {
-            "class": classes.index(name),
-            "box": box.astype(float).round(1).tolist(),
-            "path": path,
-        }
+    def shape(index: int, name: str, box: np.ndarray, values: Iterator[Any]) -> dict[str, Any]:
+        pairs = zip(kinds, values, strict=True) if index < _MOST_OUTLINED else ()
+        path = "".join(kind.svg_path(value) for kind, value in pairs if value is not None)
+        corners = box.astype(float).round(1).tolist()
+        return {"class": classes.index(name), "box": corners, "path": path}
 
     return {
         "name": record.path.name,
         "size": [record.width, record.height],
         "picture": _picture(record, _SIDE),
         "truth": [
-            shape(i, each.name, image.true_boxes[i], each.mask)
+            shape(i, each.name, image.true_boxes[i], (kind.label(each) for kind in kinds))
             | {"crowd": bool(each.crowd), "foundAt": image.found_at[i]}
             for i, each in enumerate(record.objects[:_MOST_SHAPES])
         ],
         "detections": [
-            shape(i, image.names[i], image.boxes[i], each.get("segmentation"))
+            shape(i, image.names[i], image.boxes[i], (each.get(kind.coco_key) for kind in kinds))
             | {"score": each["score"], "wrong": bool(image.wrong[i])}
             for i, each in enumerate(image.results[:_MOST_SHAPES])
         ],
@@ -141,15 +137,8 @@ def _entry(image: _Compared, classes: list[str]) -> dict[str, Any]:
     }
 
 
-def _path(mask: Segmentation) -> str:
-    """An SVG path along the mask's largest part."""
-    corners = np.reshape(max(masks.outlines(mask), key=len, default=[]), (-1, 2))
-    corners = corners[:: 1 + len(corners) // _MOST_CORNERS]
-    return f"M{' '.join(f'{each:.0f}' for each in corners.ravel())}Z" if len(corners) else ""
-
-
 def _suspect(image: _Compared, score: float, row: int, other: str | None) -> dict[str, Any]:
-    box = image.boxes[row]
+    box = image.boxes[row].astype(float)
     centre, side = (box[:2] + box[2:]) / 2, max(32, 1.8 * (box[2:] - box[:2]).max())
     window = np.concatenate([centre - side / 2, centre + side / 2]).round()
     return {

@@ -16,6 +16,7 @@ from configs.errors import InputError, blaming
 from configs.messages import log
 from configs.schema import Data, Input, Params, is_url
 from configs.section import Section
+from configs.task import Task
 from configs.training import Eval
 from dataloader import problems
 from dataloader.records import in_bulk
@@ -47,7 +48,9 @@ def report(run: str | os.PathLike[str]) -> Path:
             f"{run} is no run's folder on this machine. Give one with a metrics.jsonl."
         )
     settings, labelled = recipes.read(folder.params), None
-    if settings["input"]["classes"] != "auto":  # it trained on labelled images
+    # Until a model is stored with its task, only the resolved classes tell of labelled images.
+    stored = model_folder.find(folder.model)
+    if stored.manifest.task if stored else settings["input"]["classes"] != "auto":
         try:
             labelled = _data_of(settings, folder)
         except InputError as error:
@@ -63,10 +66,9 @@ def write(folder: RunFolder, labelled: Splits | None) -> Path:
         history = [json.loads(line) for line in folder.journal.read_bytes().split(b"\n")[:-1]]
         predictions, shown = (_read(folder.path / name) for name in (PREDICTIONS, SHOWN))
     stored = model_folder.find(folder.model)
-    is_detector, found = "per_class" in metrics, None
-    if is_detector and labelled and stored:
-        val, min_score = labelled.evaluated["val"], stored.manifest.min_score
-        found = errors.study(val, predictions or [], metrics, min_score)
+    prefixes, found = terminal.ap_prefixes(metrics), None
+    if prefixes and labelled and stored:
+        found = errors.study(labelled.evaluated["val"], predictions or [], metrics, stored.manifest)
     followed = [each["metric"] for each in settings["eval"]["keep_best"]]
     page = _PAGES.get_template("page.html").render(
         name=Path(folder.name).name or folder.name,
@@ -75,7 +77,7 @@ def write(folder: RunFolder, labelled: Splits | None) -> Path:
         is_finished=(folder.last / METRICS).exists(),
         metrics=metrics,
         headline=_headline(metrics, followed),
-        is_detector=is_detector,
+        prefixes=prefixes,
         found=found,
         shown=shown,
         history=charts.of_history(history, _headline(metrics, followed)),
@@ -96,7 +98,7 @@ def _data_of(settings: dict[str, Any], folder: RunFolder) -> Splits:
         for name, kind in sections.items()
     }
     params = validation.validate(Params, tree | {"seed": settings["seed"]}, folder.params)
-    labelled = splits.read(params, params.data.path or folder.demo_data)[0]
+    labelled = splits.read(params, params.data.path or folder.demo_data, Task())
     then = folder.checkpoints.newest_values()
     if then and then["data"]["val"] != labelled.fingerprint()["val"]:
         raise InputError("the validation data has changed since the run.")
@@ -104,7 +106,9 @@ def _data_of(settings: dict[str, Any], folder: RunFolder) -> Splits:
 
 
 def _headline(metrics: dict[str, Any], followed: list[str]) -> list[str]:
-    usual = ["AP", "AP50", "AP75", "mask_AP", "mask_AP50"] if "per_class" in metrics else followed
+    prefixes = terminal.ap_prefixes(metrics)
+    others = [prefix + name for prefix in prefixes[1:] for name in ("AP", "AP50")]
+    usual = ["AP", "AP50", "AP75", *others] if prefixes else followed
     return [name for name in usual if metrics.get(name) is not None]
 
 

@@ -15,7 +15,7 @@ from dataloader import resize
 from detection import cli
 from detection.exporting import comparison, formats, graph, int8
 from detection.exporting.exported import Exported
-from modeling import detections
+from modeling.fields.boxes import iou
 from modeling.variables import weights_of
 from modeling.weights import model_folder
 from modeling.weights.model_folder import Manifest
@@ -70,7 +70,7 @@ def test_an_export_has_the_promised_signature_and_the_models_ap(
     assert {name: each.shape for name, each in outputs.items()} == expected
     assert (outputs["boxes"].max(axis=(0, 1)) <= [333, 201, 333, 201]).all()
     expected = detection.load(run.model_dir).predict(image, min_score=0).boxes
-    assert detections.iou(outputs["boxes"][0, :1], expected).max() > 0.8
+    assert iou(outputs["boxes"][0, :1], expected).max() > 0.8
 
 
 def test_int8_is_not_held_to_the_size_of_the_images_it_was_calibrated_on(trained, shapes, tmp_path):

@@ -14,7 +14,8 @@ from dataloader import datasets, masks, video
 from detection import cli
 from detection.predicting import drawing, lettering, outputs
 from detection.predicting.detector import Detector
-from modeling import detections
+from modeling.fields.boxes import iou
+from modeling.fields.masks import encode
 from modeling.weights.model_folder import Manifest
 
 
@@ -32,7 +33,7 @@ class Blobs(Detector):
             lit = (image.max(axis=2) > 99).astype(np.uint8)
             count, parts, stats, _ = cv2.connectedComponentsWithStats(lit)
             boxes = np.hstack([stats[1:, :2], stats[1:, :2] + stats[1:, 2:4]]).astype(np.float32)
-            encoded = [detections.encode(parts == k, 0, 0, *lit.shape) for k in range(1, count)]
+            encoded = [encode(parts == k, 0, 0, *lit.shape) for k in range(1, count)]
             names, scores = self.class_names * (count - 1), np.full(count - 1, 0.9, np.float32)
             yield detection.Detections(boxes, scores, names, [7] * len(names), lit.shape, encoded)
 
@@ -117,7 +118,7 @@ def test_tiles_find_each_object_once_and_whole_whatever_its_size(seed):
         x, y = rng.integers(0, size[::-1]) - 4
         box = np.clip([x, y, *(np.array([x, y]) + rng.integers(8, side, 2))], 0, size[::-1] * 2)
         grown = box[None] + np.array([-2, -2, 2, 2])
-        if not detections.iou(grown, np.reshape(boxes, (-1, 4))).any():
+        if not iou(grown, np.reshape(boxes, (-1, 4))).any():
             boxes.append(box.tolist())
     image = scene(size, *boxes)
     found = Blobs().predict(image, tile=True)
@@ -131,7 +132,7 @@ def test_a_patch_is_encoded_as_pycocotools_encodes_the_whole(seed):
     whole = np.zeros(rng.integers(1, 6, 2), np.uint8, order="F")
     top, left = rng.integers(0, whole.shape) * (seed % 2)
     whole[top:, left:] = rng.random(whole[top:, left:].shape) < 0.7
-    ours = detections.encode(whole[top:, left:], top, left, *whole.shape)
+    ours = encode(whole[top:, left:], top, left, *whole.shape)
     assert ours["counts"] == rle.encode(whole)["counts"].decode()
 
 
