@@ -18,10 +18,11 @@ from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
 from detection import settings, terminal
 from detection.data import sources, splits
+from detection.devices.team import Team
 from detection.predicting.predictor import open_model
 from detection.steps.train_step import TrainStep
 from detection.storage import files
-from detection.training import auto_settings
+from detection.training.resolve import resolve
 from modeling.base_model import PREDICT, TRAIN, Model, Tensors
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.metrics.evaluator import Metrics
@@ -30,18 +31,22 @@ from modeling.weights import model_folder
 
 _STEPS, _STEPS_BETWEEN_LOOKS = 300, 10
 _PREDICTION_KEYS = ("images", "image_size", "scale")
+_NOT_THE_MODELS = ("gradient_norm", "learning_rate", "l2_regularization_loss")
 _ENOUGH_AP50 = 0.5
+_PYRAMID = ("backbone/", "fpn/", "neck/")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check of a model."""
+
     check: str
     fault: str | None  # None if it passed
 
     def __str__(self) -> str:
-        return (
-            f"ok      {self.check}" if self.fault is None else f"FAILED  {self.check}: {self.fault}"
-        )
+        if self.fault is None:
+            return f"ok      {self.check}"
+        return f"FAILED  {self.check}: {self.fault}"
 
 
 def check(params: Params, data: str | os.PathLike[str] | None = None) -> list[Finding]:
@@ -69,7 +74,7 @@ class Trial:
 
     def __init__(self, params: Params, source: sources.Source) -> None:
         self._params, self._source = params, source
-        self._on_images = isinstance(source.train, LabelledImages)
+        self._on_images = bool(source.manifest.task)
         pipeline = Pipeline(source.train)
         with pipeline.reporting_faults():
             self._batch: Tensors = next(iter(pipeline.evaluation(2)))
@@ -103,7 +108,10 @@ class Trial:
 
     def gradients(self) -> str | None:
         gradients, faults = self._differentiate(self._batch)[1], []
-        if idle := [each.name for each in self._step.freezer.trained if each.name not in gradients]:
+        # A model may use one pyramid level, and leave the layers that make the others unused.
+        in_use = tuple(p for p in _PYRAMID if any(name.startswith(p) for name in gradients))
+        unused = (each.name for each in self._step.freezer.trained if each.name not in gradients)
+        if idle := [name for name in unused if not name.startswith(in_use)]:
             faults.append(
                 f"total_loss does not depend on {some_of(idle, 4)}. Use them or remove them, and "
                 "look for a stop_gradient, an argmax or NumPy on the way."
@@ -119,9 +127,8 @@ class Trial:
         labels = {k: tf.zeros_like(v) for k, v in self._batch.items() if k not in _PREDICTION_KEYS}
         losses, gradients = self._differentiate(self._batch | labels)
         advice = "Divide by at least 1, and keep padding boxes away from logarithms and divisions"
-        return _not_finite(losses, f"there. {advice}") or _not_finite(
-            gradients, f"as a gradient. {advice}"
-        )
+        fault = _not_finite(losses, f"there. {advice}")
+        return fault or _not_finite(gradients, f"as a gradient. {advice}")
 
     def xla(self) -> str | None:
         for name, step in (
@@ -144,24 +151,26 @@ class Trial:
         seeds = self._batch["seed"] + 2 * tf.range(_STEPS)[:, None, None]  # or dropout is learnt
         data = tf.data.Dataset.from_tensors(self._batch).repeat()
         data = tf.data.Dataset.zip(data, tf.data.Dataset.from_tensor_slices({"seed": seeds}))
-        batches, first, metrics = iter(data.map(_merged)), None, {}
-        for step in range(1, _STEPS + 1):
-            last = self._step(batches).values["total_loss"]
-            first = last if first is None else first
-            if step % _STEPS_BETWEEN_LOOKS == 0 and last <= first - abs(first) / 2:
+        batches, metrics = iter(data.map(_merged)), {}
+        first = last = self._step(batches).values
+        for step in range(2, _STEPS + 1):
+            last = self._step(batches).values
+            if step % _STEPS_BETWEEN_LOOKS == 0 and _has_halved("total_loss", first, last):
                 metrics = self._metrics()
                 if (metrics.get("AP50") or 0) >= _ENOUGH_AP50 or "AP50" not in metrics:
                     return None
+        names = [name for name in first if name not in _NOT_THE_MODELS]
+        losses = ", ".join(f"{name} from {first[name]:.3g} to {last[name]:.3g}" for name in names)
+        fault = f"in {_STEPS} steps the losses went: {losses}."
         if metrics:
-            return (
-                f"the loss fell from {first:.3g} to {last:.3g}, but AP50 on the same images is "
-                f"{metrics['AP50'] or 0:.2f}. post_processing must give boxes as y0 x0 y1 x1 in "
-                "pixels of the input, and classes from 1."
-            )
-        return (
-            f"in {_STEPS} steps total_loss went from {first:.3g} only to {last:.3g}. Check the "
-            "targets, and train.learning_rate.init_learning_rate."
-        )
+            fault += f" AP50 on the same images is {metrics['AP50'] or 0:.2f}."
+        if stuck := [name for name in names if not _has_halved(name, first, last)]:
+            fault += f" {some_of(stuck)} did not halve: check the targets and the loss's weight,"
+            fault += " and train.learning_rate.init_learning_rate."
+        if metrics:
+            fault += " post_processing must give boxes as y0 x0 y1 x1 in pixels of the input, and"
+            fault += " classes from 1."
+        return fault
 
     def saving(self) -> str | None:
         model = self._model
@@ -172,9 +181,7 @@ class Trial:
             loaded = open_model(folder, trust=True)[0]
         ours, again = self._predict(self._batch), self._predict(self._batch)
         theirs = tf.function(self._prediction_of(loaded), autograph=False)(self._batch)
-        if changed := [
-            k for k in ours if not (_same(ours[k], again[k]) and _same(ours[k], theirs[k]))
-        ]:
+        if changed := [k for k in ours if not all(_same(ours[k], x[k]) for x in (again, theirs))]:
             return (
                 f"{some_of(changed)} differ. Keep all state in variables of the network, and use "
                 "no randomness outside the mode `train`."
@@ -210,9 +217,8 @@ class Trial:
         if not isinstance(evaluator, CocoEvaluator) or not self._on_images:
             return {}
         evaluator.reset(self._source.train.truth())  # type: ignore[arg-type]
-        evaluator.update(
-            *tf.nest.map_structure(np.asarray, (self._batch, self._predict(self._batch)))
-        )
+        outputs = self._predict(self._batch)
+        evaluator.update(*tf.nest.map_structure(np.asarray, (self._batch, outputs)))
         return evaluator.result()
 
 
@@ -228,29 +234,29 @@ def _prepared(
         "train.batch_size": 2,
         "train.accumulate_steps": 1,
         "train.iterations_per_loop": 1,
+        "train.total_steps": _STEPS,
         "train.unfreeze": [],
         "train.learning_rate.type": "constant",
         "train.learning_rate.warmup_steps": _STEPS_BETWEEN_LOOKS,
     })  # fmt: skip
     labelled = None
-    if not settings.has_own_examples(params.type):
+    if task := settings.task_of(params):
         if not params.data.path:
             drawn = {"input.classes": "auto", "architecture.num_classes": "auto", "data": {}}
-            params = params.replace(
-                drawn | {"input.output_size": demo.SIZE, "eval.val_json_file": ""}
-            )
+            drawn |= {"input.output_size": "auto", "eval.val_json_file": ""}
+            params = params.replace(drawn)
         path = params.data.path or demo.draw(scratch, images={"train": 12, "val": 6})
-        labelled, params = splits.read(params, path)
-    params = auto_settings.from_start_weights(params)
-    params, source = sources.of(
-        auto_settings.from_data(params, labelled.train) if labelled else params, labelled
-    )
-    if labelled:  # the batch is all there is, so that it is scored alone
-        two = labelled.train.with_records(
-            [each for each in labelled.train.records if each.objects][:2]
-        )
-        source = replace(source, train=LabelledImages(two, params))
-    return auto_settings.with_lengths(params, _STEPS), source
+        labelled = splits.read(params, path, task)
+    run = resolve(params, labelled, Team())
+    if not (labelled and task):
+        return run.params, run.source
+    # The batch is all the data there is, so that it is scored alone.
+    two = labelled.train.with_records([each for each in labelled.train.records if each.objects][:2])
+    return run.params, replace(run.source, train=LabelledImages(two, run.params, task))
+
+
+def _has_halved(name: str, first: dict[str, float], last: dict[str, float]) -> bool:
+    return last[name] <= first[name] - abs(first[name]) / 2
 
 
 @tf.autograph.experimental.do_not_convert
@@ -271,9 +277,7 @@ def _explained(error: Exception) -> str:
     """An exception in one line, with the last place in the author's files that it passed."""
     if isinstance(error, InputError):
         return str(error)
-    ours = [
-        str(Path(__file__).parents[2] / name) for name in ("detection", "modeling", "dataloader")
-    ]
+    ours = [str(Path(__file__).parents[2] / x) for x in ("detection", "modeling", "dataloader")]
     libraries = (*ours, str(Path(tf.__file__).parents[1]), os.path.dirname(os.__file__), "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if not each.filename.startswith(libraries)]

@@ -1,5 +1,8 @@
 """`detection check` on models with one fault each."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -90,7 +93,7 @@ class Transposed(detection.RetinaNet):
         (StrayLayer, "gets a gradient", "stray/kernel:0, stray/bias:0 are no part"),
         (DividesByTheCount, "no object", "Divide by at least 1"),
         (CallsPython, "XLA", "training would not run"),
-        (CannotLearn, "overfit", "from 1 only to 1"),
+        (CannotLearn, "overfit", "total_loss from 1 to 1. total_loss did not halve"),
         (AlwaysRandom, "saving and loading", "count differ"),
     ],
 )
@@ -104,7 +107,23 @@ def test_boxes_in_the_wrong_order_are_noticed(monkeypatch):
     monkeypatch.setattr(model_check, "_STEPS", 80)
     rate = "train.learning_rate.init_learning_rate=5e-3"
     (fault,) = detection.check(small("retinanet.yaml", f"type={__name__}:Transposed", rate))
-    assert "y0 x0 y1 x1" in fault.fault
+    assert re.search(r"cls_loss from .* box_loss from .* y0 x0 y1 x1", fault.fault)
+
+
+class OneLevel(Toy):
+    def build_model(self, params, mode):
+        parts = {"backbone": detection.build_backbone(params), "neck": detection.build_neck(params)}
+        return detection.Network(**parts, heat=tf_keras.layers.Conv2D(1, 1))
+
+    def build_outputs(self, inputs, mode):
+        pyramid = self.network.neck(self.network.backbone(self.normalized(inputs)))
+        return {"count": tf.reduce_mean(self.network.heat(pyramid[3]), axis=[1, 2, 3])}
+
+
+def test_a_model_may_use_one_level_of_its_pyramid():
+    params = toy(f"type={__name__}:OneLevel", "resnet.resnet_depth=10", "fpn.fpn_feat_dims=4")
+    *_, gradients = itertools.islice(model_check.findings(params), 3)
+    assert gradients == detection.Finding("every variable gets a gradient", None)
 
 
 def test_the_command_lists_each_check_and_exits_by_the_result(capsys, tmp_path):
