@@ -9,12 +9,14 @@ from configs.detr import DetrParams
 from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
-from configs.schema import Params
+from configs.schema import Params, is_url
+from configs.task import Task
 from modeling import backbones
 
 if TYPE_CHECKING:
     from modeling.base_model import Model
 
+Place = str | os.PathLike[str] | None
 # The settings are named apart from the class, so that checking them does not load TensorFlow.
 BUILT_IN: dict[str, tuple[type[Params], str]] = {
     "retinanet": (RetinaNetParams, "modeling.retinanet:RetinaNet"),
@@ -79,17 +81,56 @@ def model_class(kind: str) -> "type[Model]":
     return found
 
 
-def has_own_examples(kind: str) -> bool:
-    """Whether the class takes the place of the labelled images with a source of its own."""
-    if kind in BUILT_IN:
-        return False
+def task_of(params: Params) -> Task | None:
+    """The model's task. That of a built-in one is found without loading TensorFlow."""
+    if params.type in BUILT_IN:
+        return params.default_task()
+    return model_class(params.type).task(params)
 
-    from modeling.base_model import Model
 
-    return any("examples" in vars(each) for each in model_class(kind).__mro__ if each is not Model)
+def require_trust(classes: list[str], path: object, trust: bool) -> None:
+    """Refuses to open a model or an export that would run these classes of a user's."""
+    if classes and not trust:
+        raise InputError(
+            f"{path} is a model of the class {classes[0]}, and opening it runs that code. "
+            "If you trust it, give --trust, or trust=True."
+        )
 
 
 def unimported_code(tree: dict[str, Any]) -> list[str]:
     """The classes in these settings that would run a user's code that has not run already."""
     named = (section[key] for section, key in recipes.class_settings(tree))
     return [each for each in named if user_code.would_run(each)]
+
+
+def with_arguments(
+    params: Params,
+    data: Place,
+    val_data: Place,
+    images: Place,
+    model_dir: Place,
+    minutes: float | None,
+) -> Params:
+    """The settings with the flags of `detection train` written into them."""
+
+    def absolute(path: Place) -> str | None:
+        if path is None or is_url(path):
+            return None if path is None else str(path)
+        return os.path.abspath(os.path.expanduser(path))
+
+    if data == "":
+        raise InputError("--data is empty. Give a data set, or leave it out for the demo set.")
+    if minutes is not None and not 0 < minutes < float("inf"):
+        raise InputError(f"--minutes cannot be {minutes}: give a number above 0.")
+    # Validation data and images that a recipe names belong to the recipe's own data.
+    same = data is None or absolute(data) == absolute(params.data.path or data)
+    where = params.data
+    return params.replace({
+        "data.path": absolute(data or where.path),
+        "data.val_path": absolute(val_data or (where.val_path if same else None)),
+        "data.images": absolute(images or (where.images if same else None)),
+        "data.more_val": {name: absolute(path) for name, path in where.more_val.items()},
+        "eval.val_json_file": absolute(params.eval.val_json_file or None) or "",
+        "model_dir": os.fspath(model_dir or params.model_dir),
+        "train.total_steps": f"{minutes:g} minutes" if minutes else params.train.total_steps,
+    })  # fmt: skip

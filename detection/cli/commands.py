@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 def run_train(args: Namespace) -> None:
     params = settings.load_params(*arguments.recipe_and_overrides(args))
 
-    from detection.training.train import train, with_arguments
+    from detection.training.train import train
 
     if args.mode != "train":
         places = args.data, args.val_data, args.images, args.model_dir
-        _evaluate_checkpoints(with_arguments(params, *places, None), args)
+        _evaluate_checkpoints(settings.with_arguments(params, *places, None), args)
         return
     run = train(
         params,
@@ -46,10 +46,10 @@ def _closing_summary(run: "Run") -> str:
     metric = next((each.metric for each in run.params.eval.keep_best), "")
     judged = "/" in metric or run.metrics.get(metric) is not None
     command = ["eval", folder, *(["--data", data] if data else [])]
-    if "per_class" in run.metrics:  # it is a detector
+    if terminal.ap_prefixes(run.metrics):
         images = "IMAGE_OR_FOLDER" if data else f"{folder}/demo_data/val"
         command = ["predict", folder, images, "--out", "detected"]
-    elif not data and run.params.input.classes != "auto":
+    elif not data and settings.task_of(run.params):
         command += ["--data", f"{folder}/demo_data"]
     command += ["--trust"] if recipes.class_settings(run.params.as_dict()) else []
     return (
@@ -95,9 +95,10 @@ def run_eval(args: Namespace) -> None:
     from modeling.weights import published
 
     format_ = format_of(args.model)
-    exported = Exported(Path(args.model), format_) if format_ else None
-    trained = {} if exported else published.require(args.model).settings()
-    if trained and trained["input"]["classes"] == "auto":  # only labelled images resolve them
+    exported = Exported(Path(args.model), format_, args.trust) if format_ else None
+    stored = None if exported else published.require(args.model)
+    trained = stored.settings() if stored else {}
+    if stored and not stored.manifest.task:
         from detection.data.sources import evaluate_on_own_examples
 
         evaluation = evaluate_on_own_examples(args.model, args.trust, args.data, args.split)
@@ -142,7 +143,7 @@ def _detector(args: Namespace) -> "Detector":
     from detection.exporting.formats import format_of
 
     if format_ := format_of(args.model):
-        return Exported(Path(args.model), format_)
+        return Exported(Path(args.model), format_, args.trust)
 
     from detection.predicting.predictor import load
 
@@ -184,6 +185,5 @@ def run_settings(args: Namespace) -> None:
 
 
 def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
-    terminal.say(
-        files.to_json(metrics, ascii_only=True) if as_json else terminal.metrics_table(metrics)
-    )
+    text = files.to_json(metrics, ascii_only=True) if as_json else terminal.metrics_table(metrics)
+    terminal.say(text)

@@ -2,35 +2,40 @@
 
 from configs.errors import InputError, some_of
 from configs.messages import log
-from configs.schema import Params
+from configs.schema import Input, Params
 from dataloader import datasets
 from dataloader.records import Id, Split
 
 
-def choose(params: Params, train: Split, val: Split, path: object) -> tuple[Params, Split]:
-    """The settings with `input.classes` resolved, and the training split under those classes."""
+def choose(params: Params, train: Split, val: Split, path: object) -> tuple[Input, Split]:
+    """The input settings with `classes` resolved, and the training split under those classes."""
     declared = list(train.category_ids | val.category_ids)
     if not declared:
         raise InputError(f"{path} has no objects to train on. Label some first.")
-    expected = declared
-    if params.input.classes == "auto":
-        ids = _numbered(val.category_ids | train.category_ids, params.architecture.num_classes)
+    settings, expected, asked = params.input, declared, params.architecture.num_classes
+    if settings.classes == "auto":
+        ids = _numbered(val.category_ids | train.category_ids, asked)
         train = Split(train.records, ids or train.category_ids)
-        params = params.replace({"input.classes": list(ids or declared)})
+        settings = settings.replace({"classes": list(ids or declared)})
     else:
-        expected = params.input.class_names
-    train = datasets.with_classes(train, params.input.renames)
+        expected = settings.class_names
+    train = datasets.with_classes(train, settings.renames)
 
     if not (counts := train.class_counts()):
         raise InputError(
             f"{path} has no objects to train on. Its classes are {some_of(declared, 10)}: "
             "check input.classes, and that the training images are labelled."
         )
-    if left_out := [name for name in declared if name not in params.input.renames]:
+    if left_out := [name for name in declared if name not in settings.renames]:
         log.info("input.classes leaves out: %s", some_of(left_out, 10))
     if absent := [name for name in expected if name not in counts]:
         log.warning("No training objects, so nothing to learn from, for: %s", some_of(absent, 10))
-    return params, train
+    if asked not in ("auto", (count := len(settings.class_names)) + 1):
+        raise InputError(
+            f"architecture.num_classes is {asked}, but {count} classes and the background make "
+            f"{count + 1}. Set it to auto, or list input.classes."
+        )
+    return settings, train
 
 
 def named_after(split: Split, category_ids: dict[str, Id]) -> Split:

@@ -1,6 +1,7 @@
 """Where a run's examples come from: labelled images, or a source of the model's own."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from configs.errors import InputError
@@ -9,7 +10,6 @@ from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Examples, Pipeline
 from detection import settings
 from detection.data.splits import Splits
-from detection.training import auto_settings
 from modeling.metrics.evaluator import Evaluation
 from modeling.weights.model_folder import Manifest
 
@@ -17,24 +17,18 @@ from modeling.weights.model_folder import Manifest
 @dataclass(frozen=True)
 class Source:
     train: Examples
-    evaluated: dict[str, Examples]  # `val` among them
+    evaluated: Mapping[str, Examples]  # `val` among them
     fingerprint: dict[str, str]  # tells whether a run resumes on the same data
     manifest: Manifest
 
 
-def of(params: Params, labelled: Splits | None) -> tuple[Params, Source]:
-    """The labelled images, or else the model's own examples; and the settings that those decide."""
-    source = _of_images(labelled, params) if labelled else _of_the_model(params)
-    return auto_settings.for_examples(params, len(source.train)), source
-
-
-def _of_images(splits: Splits, params: Params) -> Source:
-    return Source(
-        LabelledImages(splits.train, params, params.input.cache_megabytes * 2**20),
-        {name: LabelledImages(split, params) for name, split in splits.evaluated.items()},
-        splits.fingerprint(),
-        splits.manifest(),
-    )
+def of(params: Params, labelled: Splits | None) -> Source:
+    """The labelled images, or else the model's own examples."""
+    if not (labelled and (task := settings.task_of(params))):
+        return _of_the_model(params)
+    train = LabelledImages(labelled.train, params, task, params.input.cache_megabytes * 2**20)
+    evaluated = {k: LabelledImages(split, params, task) for k, split in labelled.evaluated.items()}
+    return Source(train, evaluated, labelled.fingerprint(), labelled.manifest(task))
 
 
 def _of_the_model(params: Params) -> Source:
@@ -47,7 +41,7 @@ def _of_the_model(params: Params) -> Source:
             "detection.Examples that is not empty."
         )
     fingerprint = {name: f"{len(each)} examples" for name, each in named.items()}
-    return Source(named.pop("train"), named, fingerprint, Manifest({}))
+    return Source(named.pop("train"), named, fingerprint, Manifest({}, task=None))
 
 
 def evaluate_on_own_examples(
@@ -61,7 +55,7 @@ def evaluate_on_own_examples(
     trained = open_model(model, trust)[0]
     changes = {"data.path": os.path.abspath(data)} if data else {}
     source = _of_the_model(trained.params.replace(changes))
-    named = source.evaluated | {"train": source.train}
+    named = {**source.evaluated, "train": source.train}
     if (name := name or "val") not in named:
         raise InputError(f"--split cannot be '{name}': the model has {', '.join(named)}.")
     return EvalStep(trained, tf.distribute.get_strategy()).evaluate(Pipeline(named[name]))

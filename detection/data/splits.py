@@ -12,7 +12,8 @@ import numpy as np
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Data, Params, is_url
-from dataloader import datasets, problems, statistics
+from configs.task import Task
+from dataloader import datasets, fields, problems, statistics
 from dataloader.folder import split_named
 from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
@@ -25,10 +26,11 @@ class Splits:
     train: Split
     evaluated: dict[str, Split]  # `val` first
     problems: list[Problem]
+    classes: Any = "auto"  # what `input.classes` resolves to
 
-    def manifest(self) -> Manifest:
+    def manifest(self, task: Task) -> Manifest:
         height, width = np.median(statistics.image_sizes(self.train), axis=0).astype(int).tolist()
-        return Manifest(self.train.category_ids, image_size=(height, width))
+        return Manifest(self.train.category_ids, image_size=(height, width), task=task)
 
     def fingerprint(self) -> dict[str, str]:
         """Tells whether a run resumes on the same data, wherever that lies now."""
@@ -40,9 +42,8 @@ class Splits:
                 size = 0 if record.stored else record.path.stat().st_size
                 digest.update(repr((record.path.name, size, labels)).encode())
             objects = sum(len(record.objects) for record in split.records)
-            prints[name] = (
-                f"{len(split.records)} images, {objects} objects, {digest.hexdigest()[:8]}"
-            )
+            checksum = digest.hexdigest()[:8]
+            prints[name] = f"{len(split.records)} images, {objects} objects, {checksum}"
         return prints
 
 
@@ -61,8 +62,8 @@ def for_evaluation(data: DataSet, path: object, name: str | None = None) -> Spli
     return data.splits[name]
 
 
-def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
-    """The splits, and the settings with `input.classes` resolved."""
+def read(params: Params, path: str | Path, task: Task) -> Splits:
+    """Reads the splits, and checks that they have labels for the task's fields."""
     where, strict = params.data, params.input.strict
     data = open_data(path, where, strict)
     train, val = _train_and_val(data, path)
@@ -87,20 +88,20 @@ def read(params: Params, path: str | Path) -> tuple[Splits, Params]:
     if params.eval.train_samples:
         evaluated["train_sample"] = train.sample(params.eval.train_samples)
 
-    params, train = classes.choose(params, train, val, path)
+    chosen, train = classes.choose(params, train, val, path)
     for name, split in evaluated.items():
         sample = split.sample(params.eval.eval_samples)
-        evaluated[name] = datasets.with_classes(sample, params.input.renames)
-    splits = Splits(train, evaluated, data.problems)
-    if params.mask_crop_size:
-        _require_masks(splits, path)
-    sizes = [f"{len(split.records)} {name}" for name, split in splits.evaluated.items()]
+        evaluated[name] = datasets.with_classes(sample, chosen.renames)
+    for field in map(fields.of, task.fields):
+        field.check(train.records, f"the training data of {path}")
+        field.check(evaluated["val"].records, f"the validation data of {path}")
+    sizes = [f"{len(split.records)} {name}" for name, split in evaluated.items()]
     log.info(
         "Data: %s (%s), %d train and %s images; classes: %s",
         *(path, data.format, len(train.records), ", ".join(sizes)),
-        some_of(params.input.class_names, 10),
+        some_of(chosen.class_names, 10),
     )
-    return splits, params
+    return Splits(train, evaluated, data.problems, chosen.classes)
 
 
 def validation(params: Params) -> Split:
@@ -145,9 +146,8 @@ def _hashed(path: str) -> str:
 def _train_and_val(data: DataSet, path: object) -> tuple[Split, Split | None]:
     found = {name: split for name, split in data.splits.items() if split.records}
     if "train" not in found and len(found) > 1:
-        raise InputError(
-            f"{path} has no training split, only {' and '.join(found)}. Name one file."
-        )
+        others = " and ".join(found)
+        raise InputError(f"{path} has no training split, only {others}. Name one file.")
     train = found.pop("train", None) or found.popitem()[1]  # a lone split is all there is to use
     return train, found.get("val")
 
@@ -160,13 +160,3 @@ def _relabelled(split: Split, json_file: str) -> Split:
 
     with tempfile.TemporaryDirectory() as scratch:
         return coco.relabelled(split, buckets.fetch(json_file, Path(scratch)))
-
-
-def _require_masks(splits: Splits, path: object) -> None:
-    for name, split in (("training", splits.train), ("validation", splits.evaluated["val"])):
-        objects = [each for record in split.records for each in record.objects]
-        if objects and not any(each.mask for each in objects):
-            raise InputError(
-                f"The {name} data of {path} has no masks. To train on its boxes, set "
-                "architecture.include_mask=false, or use faster_rcnn.yaml."
-            )

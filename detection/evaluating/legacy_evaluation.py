@@ -11,13 +11,14 @@ from configs import recipes
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Params, is_url
+from configs.task import Task
 from detection import settings
 from detection.data import splits
-from detection.devices import hardware
+from detection.devices.team import Team
 from detection.predicting.predictor import Predictor, with_weights
 from detection.storage import buckets, checkpoints, files
 from detection.storage.run_folder import RunFolder
-from detection.training import auto_settings
+from detection.training.resolve import resolve
 from modeling.metrics.evaluator import Metrics
 from modeling.variables import weights_of
 from modeling.weights import model_folder
@@ -47,9 +48,8 @@ def follow(params: Params) -> Iterator[Metrics]:
         raise InputError("--mode eval needs the --model_dir of a run.")
     waiting_since, scored, timeout = time.monotonic(), None, params.eval.eval_timeout
     with tempfile.TemporaryDirectory() as scratch:
-        mirror = (
-            buckets.Mirror(params.model_dir, Path(scratch)) if is_url(params.model_dir) else None
-        )
+        url = params.model_dir
+        mirror = buckets.Mirror(url, Path(scratch)) if is_url(url) else None
         folder = RunFolder(Path(scratch if mirror else params.model_dir))
         while timeout is None or time.monotonic() - waiting_since <= timeout:
             if mirror:
@@ -72,15 +72,12 @@ def _score_state(params: Params, state: checkpoints.State) -> Metrics:
     """The model is the checkpoint's own; only what concerns evaluating comes from `params`."""
     tree = state.values["params"]
     if settings.unimported_code(tree):  # a checkpoint must not choose what code runs
-        parts = {
-            key: getattr(params.architecture, key) for key in ("backbone", "multilevel_features")
-        }
+        keys = "backbone", "multilevel_features"
+        parts = {key: getattr(params.architecture, key) for key in keys}
         tree = recipes.merge(tree, {"type": params.type, "architecture": parts})
     trained = settings.from_tree(tree, "the checkpoint")
-    asked = {
-        f"eval.{key}": getattr(params.eval, key)
-        for key in ("batch_size", "eval_samples", "val_json_file")
-    }
+    chosen = "eval.batch_size", "eval.eval_samples", "eval.val_json_file"
+    asked = {key: params.flattened()[key] for key in chosen}
     given = params.data.val_path or params.data.path
     trained = trained.replace(asked | ({"data": params.data.as_dict()} if given else {}))
     weights: dict[str, np.ndarray] = {}
@@ -102,22 +99,20 @@ def _score_legacy(params: Params, path: str) -> Metrics:
     if not data:
         raise InputError("Give the data to evaluate on: --eval_file_pattern, or --val_data.")
     whole = {"path": path, "prefix": "", "skip_checkpoint_variables": ""}
-    params = params.replace(
-        {"data.val_path": data, "train.checkpoint": whole, "strategy_type": "off"}
-    )
-    found, params = splits.read(params, data)
-    params = hardware.resolve(auto_settings.from_data(params, found.train))
+    changes = {"data.val_path": data, "train.checkpoint": whole, "strategy_type": "off"}
+    params = params.replace(changes)
+    found = splits.read(params, data, task := settings.task_of(params) or Task())
+    params = resolve(params, found, Team()).params
     model = settings.model_class(params.type)(params)
     if missing := model.make_restore_checkpoint_fn()(model.network).missing:
         raise InputError(
             f"{path} has no usable weights for {some_of(missing, 3)}. To train them, give it to "
             "--mode train as train.checkpoint.path."
         )
-    ids, manifest = found.train.category_ids, found.manifest()
+    ids, manifest = found.train.category_ids, found.manifest(task)
     if params.model_dir and not is_url(params.model_dir):
-        for name, content in model_folder.files(
-            weights_of(model.network), params, manifest
-        ).items():
+        stored = model_folder.files(weights_of(model.network), params, manifest)
+        for name, content in stored.items():
             files.write(Path(params.model_dir, "converted", name), content)
         log.info("%s is this detector as a MODEL.", Path(params.model_dir, "converted"))
     return _recorded(params, Predictor(model, ids).evaluate(found.evaluated["val"]).metrics)

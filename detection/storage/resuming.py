@@ -4,24 +4,17 @@ from typing import Any
 
 from configs import recipes
 from configs.errors import InputError
+from configs.messages import log
 from configs.schema import Params
 from detection.devices.team import Team
 from detection.storage import checkpoints
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
-from detection.training import auto_settings
 
 # Keys by their start. What concerns only where a run is computed is no difference at all.
 _PLACE = (
-    *(
-        "model_dir",
-        "data.path",
-        "data.val_path",
-        "data.images",
-        "data.format",
-        "input.cache_megabytes",
-    ),
-    *("strategy_config.", "use_tpu", "train.iterations_per_loop"),
+    *("model_dir", "data.path", "data.val_path", "data.images", "data.format"),
+    *("input.cache_megabytes", "strategy_config.", "use_tpu", "train.iterations_per_loop"),
     *("strategy_type", "enable_xla", "architecture.precision", "architecture.use_bfloat16"),
 )
 _MAY_CHANGE = ("train.", "eval.", "input.", "data.", "postprocess.", "summary.", "enable_summary")
@@ -46,13 +39,28 @@ def pick(folder: RunFolder, resume_from: str | None) -> State | None:
     return checkpoints.load(path)
 
 
-def inherit(params: Params, state: State) -> Params:
-    """What was `auto` keeps the value that it got when the run began."""
-    keys = (*auto_settings.WEIGHT_KEYS, "resnet.flavor", "input.output_size")
-    return auto_settings.inherit(params, state.values["params"], keys)
+def goes_on(
+    params: Params, data: dict[str, str], state: State, folder: RunFolder, team: Team
+) -> bool:
+    """Whether the run of the checkpoint has more to do. Raises if this is another run."""
+    changed = _changes(params, data, state, folder)
+    is_longer = int(params.train.total_steps) > state.values["params"]["train"]["total_steps"]
+    if team.chiefs(is_longer or folder.metrics(folder.last).get("step") != state.step):
+        if changed:
+            log.info("Changed since the checkpoint: %s.", "; ".join(changed))
+        if is_longer:
+            state.values["progress"]["stop_reason"] = None
+        return True
+    if changed:
+        raise InputError(
+            f"{folder.name} holds a finished run, in which {'; '.join(changed)}. "
+            "Give another --model_dir, or a longer train.total_steps to go on."
+        )
+    log.info("%s holds a finished run. A longer train.total_steps would go on.", folder.name)
+    return False
 
 
-def changes(params: Params, data: dict[str, str], state: State, folder: RunFolder) -> list[str]:
+def _changes(params: Params, data: dict[str, str], state: State, folder: RunFolder) -> list[str]:
     """The settings that differ from the checkpoint's. Raises if any makes it another run."""
     # A setting that has come with a later release stood, in effect, at its default.
     earlier = recipes.merge(type(params).model_construct().as_dict(), state.values["params"])
@@ -61,11 +69,8 @@ def changes(params: Params, data: dict[str, str], state: State, folder: RunFolde
         for key, old, new in _differences(earlier, params.as_dict())
         if not key.startswith(_PLACE)
     }
-    refused = [
-        text
-        for key, text in differing.items()
-        if key.startswith(_BUT_NOT) or not key.startswith(_MAY_CHANGE)
-    ]
+    fixed = (k for k in differing if k.startswith(_BUT_NOT) or not k.startswith(_MAY_CHANGE))
+    refused = [differing[key] for key in fixed]
     for split, old, new in _differences(state.values["data"], data):
         refused.append(f"the {split} data was ({old}) and is ({new})")
     if refused:
@@ -90,12 +95,6 @@ def require_the_chiefs_run(params: Params, data: dict[str, str], team: Team) -> 
         raise InputError(
             f"A worker differs from the chief: {what}. Give all the same command and data."
         )
-
-
-def is_finished(params: Params, state: State, folder: RunFolder) -> bool:
-    """Whether the run wrote its last model at this state, and is asked for no more steps."""
-    longer = int(params.train.total_steps) > state.values["params"]["train"]["total_steps"]
-    return folder.metrics(folder.last).get("step") == state.step and not longer
 
 
 def _differences(old: Any, new: Any, key: str = "") -> list[tuple[str, Any, Any]]:

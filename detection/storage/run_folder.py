@@ -14,7 +14,7 @@ import filelock
 
 from configs import yaml_text
 from configs.errors import InputError, blaming
-from configs.schema import Params
+from configs.schema import Params, is_url
 from detection.storage import files
 from detection.storage.checkpoints import Checkpoints
 
@@ -33,6 +33,20 @@ class RunFolder:
         self.journal, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
         self.params, self.report = path / "params.yaml", path / "report.html"
         self.demo_data = path / "demo_data"
+
+    @classmethod
+    def of(cls, params: Params, is_chief: bool) -> contextlib.AbstractContextManager["RunFolder"]:
+        """The folder that a worker writes to. Only the chief's is the run's own."""
+        if not is_chief or is_url(params.model_dir):
+            return cls.scratch(params.model_dir if is_chief else None)
+        if (
+            not params.model_dir
+            and params.data.path
+            and Path.cwd().is_relative_to(params.data.path)
+        ):
+            fault = "runs/ would lie in the data's folder, which is left alone."
+            raise InputError(f"{fault} Give --model_dir.")
+        return cls.claim(params)
 
     @classmethod
     @contextlib.contextmanager

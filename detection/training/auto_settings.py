@@ -1,4 +1,4 @@
-"""Replaces the settings' `auto` with what the data calls for. Only training data has a say."""
+"""The rules that find the value of each `auto`. Each returns values by their dotted keys."""
 
 import math
 from typing import Any
@@ -9,75 +9,79 @@ from configs import durations
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
+from configs.task import ImageSpec
 from dataloader import dataset_warnings, problems, statistics
 from dataloader.records import Split
+from modeling.architecture.backbone import backbone_class, known_backbones
 from modeling.metrics.coco import fitting_limit
 from modeling.weights import published
 
-# What the shapes and the meaning of trained weights depend on.
-WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
+Values = dict[str, Any]
+# What the shapes and the meaning of trained weights depend on, besides the backbone's settings.
+_WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
 
 
-def inherit(params: Params, earlier: dict[str, Any], keys: tuple[str, ...]) -> Params:
-    """Takes those of `keys` that are `auto` from the settings tree of an earlier run."""
-    values = {}
-    for key, value in params.flattened().items():
-        if key in keys and value == "auto":
-            section, name = key.split(".")
-            values[key] = earlier[section][name]
-    return params.replace(values)
+def fill(params: Params, found: Values) -> Params:
+    """Gives those of the keys that are `auto` the values that were found."""
+    now = params.flattened()
+    return params.replace({key: value for key, value in found.items() if now[key] == "auto"})
 
 
-def from_start_weights(params: Params) -> Params:
-    """A model that is fine-tuned keeps its pyramid, its anchors and its kind of ResNet."""
+def from_earlier_run(params: Params, earlier: dict[str, Any]) -> Values:
+    """A resumed run keeps the values that it got when it began."""
+    return _pick(earlier, (*_WEIGHT_KEYS, *_backbone_keys(params), "input.output_size"))
+
+
+def from_start_weights(params: Params) -> Values:
+    """A model that is fine-tuned keeps its pyramid, its anchors and its backbone's variant."""
     path = params.train.checkpoint.path
     if not path or path == "imagenet" or not (stored := published.find(path)):
-        return params
+        return {}
     earlier = stored.settings()
-    if params.type == earlier["type"]:
-        params = inherit(params, earlier, WEIGHT_KEYS)
-    params = inherit(params, earlier, ("resnet.flavor",))
-    if params.resnet.flavor != (flavor := earlier["resnet"]["flavor"]):
-        raise InputError(
-            f"The weights of {path} need resnet.flavor: {flavor}. Set it so, or to auto."
-        )
-    return params
+    needed = _pick(earlier, _backbone_keys(params))
+    for key, value in needed.items():
+        if value != "auto" and params.flattened()[key] not in ("auto", value):
+            raise InputError(f"The weights of {path} need {key}: {value}. Set it so, or to auto.")
+    return needed | (_pick(earlier, _WEIGHT_KEYS) if params.type == earlier["type"] else {})
 
 
-def from_data(params: Params, train: Split) -> Params:
-    """Everything but the lengths. `input.classes` must be resolved already."""
-    classes = len(params.input.class_names)
-    if params.architecture.num_classes not in ("auto", classes + 1):
-        raise InputError(
-            f"architecture.num_classes is {params.architecture.num_classes}, but {classes} classes "
-            f"and the background make {classes + 1}. Set it to auto, or list input.classes."
-        )
-    params = _fill(params, {"input.output_size": statistics.input_size(train)})
-    sides = statistics.object_sides(train, params.input.size)
-    small, large = np.percentile(sides, [10, 98])
-    params = _fill(params, {"architecture.min_level": 2 if small < 16 else 3})
-    finest = int(params.architecture.min_level)
-    params = _fill(params, {"anchor.anchor_size": round(np.clip(1.5 * small / 2**finest, 3, 6))})
+def normalization(params: Params) -> Values:
+    """The backbone's own mean and deviation, where the settings are left at their defaults."""
+    own, given = backbone_class(params), params.architecture
+    keys = [k for k in ("pixel_mean", "pixel_std") if getattr(given, k) == getattr(ImageSpec, k)]
+    return {f"architecture.{key}": getattr(own, key) for key in keys}
+
+
+def from_data(params: Params, train: Split) -> Values:
+    """The input size, the pyramid and the limits on objects. Only training data has a say."""
+    backbone, found = backbone_class(params), params.flattened()
+
+    def choose(key: str, value: Any) -> Any:
+        found[key] = value if found[key] == "auto" else found[key]
+        return found[key]
+
+    divisor, levels = backbone.size_divisor, backbone.levels()
+    size = [math.ceil(side / divisor) * divisor for side in statistics.input_size(train)]
+    size = choose("input.output_size", size)
+    if any(side % divisor for side in size):
+        fault = f"input.output_size is {list(size)}, but the backbone needs multiples of {divisor}"
+        raise InputError(f"{fault}. Change it, or set it to auto.")
+    small, large = np.percentile(statistics.object_sides(train, size), [10, 98])
+    finest = choose(
+        "architecture.min_level", min(max(2 if small < 16 else 3, levels[0]), levels[-1])
+    )
+    anchor = choose("anchor.anchor_size", round(np.clip(1.5 * small / 2**finest, 3, 6)))
     # The coarsest level's anchors come within a factor of 2 of the large objects.
-    coarsest = math.ceil(math.log2(large / 2 / float(params.anchor.anchor_size)))
+    coarsest = math.ceil(math.log2(large / 2 / anchor))
+    choose("architecture.max_level", int(np.clip(coarsest, max(4, finest), 7)))
+    choose("architecture.num_classes", params.num_classes)
     busiest = max(len(record.objects) for record in train.records)
     # Assignment's time and memory grow with the limit, so crowded images go without mosaics.
     for_mosaics = min(4 * busiest, 100) if params.input.aug_mosaic else 0
-    params = _fill(params, {
-        "architecture.max_level": int(np.clip(coarsest, max(4, finest), 7)),
-        "architecture.num_classes": classes + 1,
-        "resnet.flavor": params.resnet_flavor,
-        "input.max_num_instances": max(busiest, for_mosaics),
-        **params.limits_for(fitting_limit(busiest)),
-        "train.samples_per_epoch": len(train.records),
-    })  # fmt: skip
-    _check_fit(params, train, busiest)
-    return params
-
-
-def for_examples(params: Params, count: int) -> Params:
-    """What any source of examples decides."""
-    return _fill(params, {"train.samples_per_epoch": count})
+    choose("input.max_num_instances", max(busiest, for_mosaics))
+    for each in known_backbones(params):
+        found |= each.auto_settings(params)
+    return found | params.limits_for(fitting_limit(busiest))
 
 
 def length_in_steps(params: Params) -> int | str:
@@ -110,18 +114,25 @@ def with_lengths(params: Params, total_steps: int) -> Params:
     })  # fmt: skip
 
 
-def _fill(params: Params, found: dict[str, Any]) -> Params:
-    now = params.flattened()
-    return params.replace({key: value for key, value in found.items() if now[key] == "auto"})
-
-
-def _check_fit(params: Params, train: Split, busiest: int) -> None:
+def warn_of_lost_objects(params: Params, train: Split) -> None:
+    """Warns where the input is too small for the objects, or a limit too low for their number."""
+    counts = [len(record.objects) for record in train.records]
     for line in problems.summarise(dataset_warnings.too_small(train, params.input.size)):
         log.warning(line)
     for key, advice in params.object_limits().items():
         limit = int(params.flattened()[key])
-        if over := sum(len(record.objects) > limit for record in train.records):
+        if over := sum(count > limit for count in counts):
+            lost = f"{key} drops all past {limit}"
             log.warning(
-                "%d images have up to %d objects, and %s drops all past %d. %s",
-                *(over, busiest, key, limit, advice),
+                "%d images have up to %d objects, and %s. %s", over, max(counts), lost, advice
             )
+
+
+def _backbone_keys(params: Params) -> tuple[str, ...]:
+    return tuple(key for each in known_backbones(params) for key in each.weight_settings)
+
+
+def _pick(tree: dict[str, Any], keys: tuple[str, ...]) -> Values:
+    """Those of the keys, each `section.name`, that a tree of settings has."""
+    parts = {key: key.split(".") for key in keys}
+    return {key: tree[a][b] for key, (a, b) in parts.items() if b in tree.get(a, {})}

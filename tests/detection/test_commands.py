@@ -16,7 +16,8 @@ from pycocotools.cocoeval import COCOeval
 import detection
 from detection import cli
 from detection.data import splits
-from detection.training import auto_settings
+from detection.devices.team import Team
+from detection.training.resolve import resolve
 from tests.builders import (
     NAMES,
     ROOT,
@@ -214,6 +215,11 @@ def test_a_terminal_gets_a_progress_bar(shapes, tmp_path):
     assert b"images/s" in shown
 
 
+def resolved_for(path, recipe, *overrides):
+    params = detection.load_params(recipe, overrides)
+    return resolve(params, splits.read(params, path, detection.Task()), Team()).params
+
+
 @pytest.mark.parametrize(
     ("image", "side", "size", "levels"),
     [
@@ -227,8 +233,7 @@ def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_
     path = write_coco(tmp_path / "a.json", [[[0, 0, side, side]] * 150] * 2)
     for number in (1, 2):
         Image.new("RGB", image[::-1]).save(tmp_path / f"{number}.png")
-    found, params = splits.read(detection.load_params("retinanet.yaml"), path)
-    params = auto_settings.from_data(params, found.train)
+    params = resolved_for(path, "retinanet.yaml")
     assert params.input.output_size == size
     assert (params.architecture.min_level, params.architecture.max_level) == levels
     assert (params.input.max_num_instances, params.postprocess.max_total_size) == (150, 300)
@@ -239,17 +244,13 @@ def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_
 )
 def test_the_object_limit_makes_room_for_mosaics(objects, mosaic, limit, tmp_path):
     path = write_coco(tmp_path / "a.json", [[[0, 0, 9, 9]] * objects] * 2)
-    params = detection.load_params("retinanet.yaml", [f"input.aug_mosaic={mosaic}"])
-    found, params = splits.read(params, path)
-    assert auto_settings.from_data(params, found.train).input.max_num_instances == limit
+    params = resolved_for(path, "retinanet.yaml", f"input.aug_mosaic={mosaic}")
+    assert params.input.max_num_instances == limit
 
 
 def test_a_limit_that_would_drop_objects_is_warned_of(tmp_path, caplog):
     path = write_coco(tmp_path / "a.json", [[[0, 0, 9, 9]] * 150] * 2)
-    found, params = splits.read(
-        detection.load_params("retinanet_r50_coco.yaml", ["train.batch_size=2"]), path
-    )
-    auto_settings.from_data(params, found.train)
+    resolved_for(path, "retinanet_r50_coco.yaml", "train.batch_size=2")
     for key in ("input.max_num_instances", "postprocess.max_total_size"):
         assert key in caplog.text
     assert "1 of the training images are held out" in caplog.text

@@ -1,0 +1,67 @@
+"""Turns a recipe into the settings of one run, with no `auto` left and every length in steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from configs import durations
+from configs.schema import Params
+from detection.data import sources
+from detection.data.splits import Splits
+from detection.devices import hardware
+from detection.devices.team import Team
+from detection.storage import resuming
+from detection.storage.checkpoints import State
+from detection.training import auto_settings as auto
+
+
+@dataclass(frozen=True)
+class Resolved:
+    params: Params
+    source: sources.Source  # the examples that the settings were resolved for
+    strategy: tf.distribute.Strategy
+    asked_length: int | str  # `train.total_steps` as the recipe gave it
+
+
+def resolve(
+    params: Params,
+    labelled: Splits | None,
+    team: Team,
+    resumed: State | None = None,
+    fit_to_time: Callable[[Resolved], Params] | None = None,
+) -> Resolved:
+    """Each source fills in only what those before it have left at `auto`.
+
+    `labelled` is None for a model with no task. A length in minutes needs `fit_to_time`.
+    """
+    earlier, asked_length = resumed.values["params"] if resumed else None, params.train.total_steps
+    # 1. Trained weights, and the backbone.
+    inherited = (
+        auto.from_earlier_run(params, earlier) if earlier else auto.from_start_weights(params)
+    )
+    params = auto.fill(params, inherited).replace(auto.normalization(params))
+    # 2. The data.
+    if labelled:
+        params = params.replace({"input.classes": labelled.classes})
+        params = auto.fill(params, auto.from_data(params, labelled.train))
+        auto.warn_of_lost_objects(params, labelled.train)
+    source = sources.of(params, labelled)
+    params = auto.fill(params, {"train.samples_per_epoch": len(source.train)})
+    # 3. The devices.
+    params = hardware.resolve(params, team.size)
+    strategy = team.strategy or hardware.build_strategy(params)
+    earlier_batch = earlier["train"]["batch_size"] if earlier else None
+    params = hardware.with_batches(params, strategy.num_replicas_in_sync, earlier_batch)
+    if team.size > 1:
+        resuming.require_the_chiefs_run(params, source.fingerprint, team)
+    # 4. The lengths, which count in epochs of that data and in batches for those devices.
+    if isinstance(steps := auto.length_in_steps(params), int):
+        params = auto.with_lengths(params, steps)
+    elif earlier and resumed and resumed.values["asked_length"] == steps:  # it was timed already
+        if durations.parse(params.eval.every).unit == "%":
+            params = params.replace({"eval.every": earlier["eval"]["every"]})
+        params = auto.with_lengths(params, earlier["train"]["total_steps"])
+    elif fit_to_time:
+        params = fit_to_time(Resolved(params, source, strategy, asked_length))
+    return Resolved(params, source, strategy, asked_length)
