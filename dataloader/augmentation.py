@@ -97,9 +97,6 @@ def mosaic(scenes: list[Scene], size: Size, rng: np.random.Generator) -> Scene:
         y, x = corner = np.where(after, meeting, meeting - room)
         canvas[y : y + room[0], x : x + room[1]] = scene.image
         parts.append(scene.warped(canvas, affine.upright(shift=corner)))
-    return Scene(
-        canvas,
-        np.concatenate([each.classes for each in parts]),
-        np.concatenate([each.crowd for each in parts]),
-        {key: np.concatenate([each.fields[key] for each in parts]) for key in parts[0].fields},
-    )
+    classes, crowd = map(np.concatenate, zip(*((p.classes, p.crowd) for p in parts), strict=True))
+    fields = {key: np.concatenate([each.fields[key] for each in parts]) for key in parts[0].fields}
+    return Scene(canvas, classes, crowd, fields)

@@ -38,10 +38,8 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
         return Problem(kind, record.path, f"{record.path}: {detail}")
 
     if len(record.objects) > limits.OBJECTS_PER_IMAGE:
-        raise limits.LimitError(
-            f"{record.path} has {len(record.objects):,} objects, past the limit of "
-            f"{limits.OBJECTS_PER_IMAGE:,}. Cut it into tiles."
-        )
+        count = f"{len(record.objects):,} objects, past the limit of {limits.OBJECTS_PER_IMAGE:,}"
+        raise limits.LimitError(f"{record.path} has {count}. Cut it into tiles.")
     height, width, sideways = record.height, record.width, False
     if record.stored:  # an image within another file is decoded only when it is met
         limits.check_pixels(height, width, record.path)

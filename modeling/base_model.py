@@ -213,7 +213,7 @@ def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.
         params = params if isinstance(params, Params) else self.params
         if "network" in vars(self):
             return self.network
-        if type(self).build_model is not build:  # a subclass extends it, and has set the scene
+        if type(self).build_model is not build:  # a subclass calls it, within `_building`
             return build_model(self, params, mode)
         with _building(self.precision, self.params.seed), tf.init_scope():
             self.network = _keras_2(build_model(self, params, mode), self)
@@ -228,14 +228,9 @@ def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.
 @contextlib.contextmanager
 def _building(precision: str, seed: int) -> Iterator[None]:
     """Keras takes both from globals, which the program around us gets back as they were."""
-    policy, python, numpy = (
-        tf_keras.mixed_precision.global_policy(),
-        random.getstate(),
-        np.random.get_state(),
-    )
-    tf_keras.mixed_precision.set_global_policy(
-        "float32" if precision == "float32" else f"mixed_{precision}"
-    )
+    mixed = tf_keras.mixed_precision
+    policy, python, numpy = mixed.global_policy(), random.getstate(), np.random.get_state()
+    mixed.set_global_policy("float32" if precision == "float32" else f"mixed_{precision}")
     tf_keras.utils.set_random_seed(seed)
     tf_keras.backend.reset_uids()  # unnamed layers are numbered alike in every model
     try:
@@ -245,7 +240,7 @@ def _building(precision: str, seed: int) -> Iterator[None]:
             error = error.__context__
         raise error from None
     finally:
-        tf_keras.mixed_precision.set_global_policy(policy)
+        mixed.set_global_policy(policy)
         random.setstate(python)
         np.random.set_state(numpy)
 

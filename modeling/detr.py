@@ -19,10 +19,12 @@ from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.ops import boxes as box_ops, hungarian
 from modeling.weights.restoration import ClassAxis
 
-_HIDDEN = -1e4  # as a logit of attention; it fits float16
+_MASKED = -1e4  # the attention logit of the padding; it fits float16
 
 
 class DETR(Model):
+    """The set-prediction detector of `type: detr`."""
+
     params_class = DetrParams
     params: DetrParams
 
@@ -40,8 +42,8 @@ class DETR(Model):
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
         """logits: [batch, decoder layers, queries, classes], where class 0 is "no object".
 
-        boxes: [batch, decoder layers, queries, 4], centre y, centre x, height and width as shares
-        of the picture.
+        boxes: [batch, decoder layers, queries, 4], centre y, centre x, height and width as
+        fractions of the image.
         """
         network, training, channels = self.network, mode == TRAIN, self.params.detr.hidden_size
         images = self.normalized(inputs)
@@ -54,11 +56,11 @@ class DETR(Model):
         features = network.backbone(images, training=training)
         features = network.projection(features[max(features)])
 
-        inside = _on_the_picture(features, images, inputs["image_size"])
+        inside = _unpadded(features, images, inputs["image_size"])
         batch = images.shape[0] or tf.shape(images)[0]
         tokens = tf.reshape(features, [batch, -1, channels])
         positions = tf.reshape(transformer.sine_positions(inside, channels), [batch, -1, channels])
-        bias = None if is_alone else tf.reshape((1 - inside) * _HIDDEN, [batch, 1, 1, -1])
+        bias = None if is_alone else tf.reshape((1 - inside) * _MASKED, [batch, 1, 1, -1])
         drop = transformer.Dropout(self.params.detr.dropout, inputs["seed"] if training else None)
         memory = network.encoder(tokens, positions, bias, drop)
         layers = network.decoder(memory, positions, bias, drop)
@@ -76,20 +78,16 @@ class DETR(Model):
         def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
             # Each layer is matched and judged by itself, as if it were one more image.
             _, layers, queries, num_classes = outputs["logits"].shape
-            log_scores = tf.nn.log_softmax(
-                tf.reshape(outputs["logits"], [-1, queries, num_classes])
-            )
+            logits = tf.reshape(outputs["logits"], [-1, queries, num_classes])
+            log_scores = tf.nn.log_softmax(logits)
             boxes = _corners(tf.reshape(outputs["boxes"], [-1, queries, 4]))
             shares = labels["boxes"] / tf.tile(labels["image_size"], [1, 2])[:, None]
-            true_boxes, classes, valid, crowd = (
-                tf.repeat(each, layers, axis=0)
-                for each in (shares, labels["classes"], labels["valid"], labels["crowd"])
-            )
+            truth = shares, labels["classes"], labels["valid"], labels["crowd"]
+            true_boxes, classes, valid, crowd = (tf.repeat(each, layers, axis=0) for each in truth)
 
             # Equation 1: the matching of least cost, [images, objects, queries].
-            scores = tf.matmul(
-                tf.one_hot(classes, num_classes), tf.exp(log_scores), transpose_b=True
-            )
+            one_hot = tf.one_hot(classes, num_classes)
+            scores = tf.matmul(one_hot, tf.exp(log_scores), transpose_b=True)
             l1, giou = _box_losses(boxes[:, None], true_boxes[:, :, None])
             cost = settings.l1_weight * l1 + settings.giou_weight * giou
             owner = hungarian.match(tf.stop_gradient(cost - settings.class_weight * scores), valid)
@@ -100,9 +98,8 @@ class DETR(Model):
             per_class = -tf.reduce_sum(log_scores * tf.one_hot(targets, num_classes), axis=-1)
             on_crowd = box_ops.on_crowd(boxes, true_boxes, crowd)
             weights = tf.where(matched, 1.0, tf.where(on_crowd, 0.0, settings.no_object_weight))
-            cls_loss = tf.math.divide_no_nan(
-                tf.reduce_sum(weights * per_class, axis=1), tf.reduce_sum(weights, axis=1)
-            )
+            weighted = tf.reduce_sum(weights * per_class, axis=1)
+            cls_loss = tf.math.divide_no_nan(weighted, tf.reduce_sum(weights, axis=1))
             l1, giou = _box_losses(boxes, tf.gather(true_boxes, index, batch_dims=1))
             named = {
                 "cls_loss": layers * tf.reduce_mean(cls_loss),
@@ -119,9 +116,8 @@ class DETR(Model):
         """Every query's likeliest class, even where "no object" is likelier still."""
         settings, size = self.params.postprocess, labels["image_size"]
         scores = tf.nn.softmax(outputs["logits"][:, -1])[..., 1:]
-        boxes = box_ops.clip(
-            _corners(outputs["boxes"][:, -1]) * tf.tile(size, [1, 2])[:, None], size
-        )
+        boxes = _corners(outputs["boxes"][:, -1]) * tf.tile(size, [1, 2])[:, None]
+        boxes = box_ops.clip(boxes, size)
         classes = tf.argmax(scores, axis=-1, output_type=tf.int32) + 1
         count = min(int(settings.max_total_size), self.params.detr.num_queries)
         scores, order = tf.math.top_k(tf.reduce_max(scores, axis=-1), count)
@@ -154,7 +150,7 @@ class _BoxHead(tf_keras.layers.Layer):
         return tf.gather(self.last(x), [1, 0, 3, 2], axis=-1)
 
 
-def _on_the_picture(features: tf.Tensor, images: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
+def _unpadded(features: tf.Tensor, images: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
     """float [batch, height, width]: 1 for the features that do not start on the padding."""
     along = []
     for axis in (1, 2):

@@ -38,11 +38,14 @@ class _Maps(NamedTuple):
 
 
 class MaskRCNN(Model):
+    """The two-stage detector of `type: mask_rcnn`."""
+
     params_class = MaskRCNNParams
     params: MaskRCNNParams
 
     def build_model(self, params: Params, mode: str) -> Network:
-        rpn, norm, classes = self.params.rpn_head, params.norm_activation, params.num_classes
+        rpn, box = self.params.rpn_head, self.params.frcnn_head
+        norm, classes = params.norm_activation, params.num_classes
         return Network(
             backbone=build_backbone(params),
             neck=build_neck(params),
@@ -58,9 +61,9 @@ class MaskRCNN(Model):
                 output_size=1,
                 prior=0.5,
             ),
-            box_head=BoxHead(self.params.frcnn_head, norm, classes),
+            box_head=BoxHead(box, norm, classes),
             mask_head=MaskHead(self.params.mrcnn_head, norm, classes) if self._masks else None,
-            shortcut=ClassShortcut(params, classes) if self._shortcut else None,
+            shortcut=ClassShortcut(params, classes) if box.class_shortcut else None,
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
@@ -69,19 +72,14 @@ class MaskRCNN(Model):
         pyramid = network.neck(features, training=training)
         logits, deltas = network.rpn(pyramid, training=training)
         outputs = {"rpn_logits": logits[..., 0], "rpn_deltas": deltas}
-        regions, real = propose(
-            outputs["rpn_logits"],
-            deltas,
-            self._anchors(inputs),
-            inputs["image_size"],
-            self.params.roi_proposal,
-            training,
-        )
-        maps = _Maps(pyramid, network.shortcut(features) if self._shortcut else None)
+        anchors, size = self._anchors(inputs), inputs["image_size"]
+        settings = self.params.roi_proposal
+        regions, real = propose(outputs["rpn_logits"], deltas, anchors, size, settings, training)
+        maps = _Maps(pyramid, network.shortcut and network.shortcut(features))
         if mode != PREDICT:
             outputs |= self._on_sampled_regions(maps, regions, real, inputs, training)
         if mode != TRAIN:
-            outputs |= self._detect(maps, regions, real, inputs["image_size"])
+            outputs |= self._detect(maps, regions, real, size)
         return outputs
 
     def _on_sampled_regions(
@@ -93,16 +91,10 @@ class MaskRCNN(Model):
             regions = tf.concat([regions, labels["boxes"]], axis=1)
             real = tf.concat([real, labels["valid"]], axis=1)
         thresholds = settings.fg_iou_thresh, settings.bg_iou_thresh_hi, settings.bg_iou_thresh_lo
-        index, positive, negative = assignment.match_by_iou(
-            regions, labels, *thresholds, rescue=False
-        )
-        drawn, matches = sampling.balanced(
-            assignment.Matches(index, positive & real, negative & real),
-            settings.num_samples_per_image,
-            settings.fg_fraction,
-            labels["seed"],
-            _REGION_STREAM,
-        )
+        found = assignment.match_by_iou(regions, labels, *thresholds, rescue=False)
+        found = assignment.Matches(found.index, found.positive & real, found.negative & real)
+        share = settings.num_samples_per_image, settings.fg_fraction
+        drawn, matches = sampling.balanced(found, *share, labels["seed"], _REGION_STREAM)
         regions = tf.gather(regions, drawn, batch_dims=1)
         classes = tf.where(matches.positive, matches.take(labels["classes"]), 0)
         logits, deltas = self._box_head(maps, regions, training)
@@ -172,9 +164,8 @@ class MaskRCNN(Model):
 
     def _region_losses(self, labels: Tensors, outputs: Tensors) -> Tensors:
         """L_cls + L_box + L_mask."""
-        regions, objects, classes = (
-            outputs[key] for key in ("regions", "region_objects", "region_classes")
-        )
+        regions, objects = outputs["regions"], outputs["region_objects"]
+        classes = outputs["region_classes"]
         positive, judged = classes > 0, classes >= 0
         true_boxes = tf.gather(labels["boxes"], objects, batch_dims=1)
         true_deltas = box_ops.encode(true_boxes, regions) * _DELTA_SCALE
@@ -205,7 +196,7 @@ class MaskRCNN(Model):
         return CocoEvaluator(task=task_of(self))
 
     def class_layers(self) -> dict[str, ClassAxis]:
-        shortcuts = self.network.shortcut.class_layers if self._shortcut else []
+        shortcuts = self.network.shortcut.class_layers if self.network.shortcut else []
         names = ["box_head/classes", "mask_head/masks", *shortcuts]
         boxes = {"box_head/boxes": ClassAxis(background=True, width=4)}
         return dict.fromkeys(names, ClassAxis(background=True)) | boxes
@@ -213,10 +204,6 @@ class MaskRCNN(Model):
     @property
     def _masks(self) -> bool:
         return self.params.architecture.include_mask
-
-    @property
-    def _shortcut(self) -> bool:
-        return self.params.frcnn_head.class_shortcut
 
     def _anchors(self, batch: Tensors) -> anchor_ops.Anchors:
         return anchor_ops.generate(self.params, batch["images"].shape[1:3])

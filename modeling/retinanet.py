@@ -25,12 +25,14 @@ from modeling.weights.restoration import ClassAxis
 
 
 class RetinaNet(Model):
+    """The one-stage detector of `type: retinanet`."""
+
     params_class = RetinaNetParams
     params: RetinaNetParams
 
     def build_model(self, params: Params, mode: str) -> Network:
         head, num_logits = self.params.retinanet_head, params.num_classes - self._first_class
-        per_place = params.anchor.per_location * num_logits
+        per_location = params.anchor.per_location * num_logits
         return Network(
             backbone=build_backbone(params),
             neck=build_neck(params),
@@ -44,7 +46,7 @@ class RetinaNet(Model):
                 separable=head.use_separable_conv,
                 box_bins=head.box_bins,
             ),
-            shortcut=ClassShortcut(params, per_place) if head.class_shortcut else None,
+            shortcut=ClassShortcut(params, per_location) if head.class_shortcut else None,
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
@@ -62,15 +64,11 @@ class RetinaNet(Model):
 
     def build_loss_fn(self) -> LossFn:
         settings = self.params.retinanet_loss
-        weights = {
-            "cls_loss": 1.0,
-            "box_loss": settings.box_loss_weight,
-            "bin_loss": settings.bin_loss_weight,
-        }
+        weights = {"box_loss": settings.box_loss_weight, "bin_loss": settings.bin_loss_weight}
 
         def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
             parts = self._losses(labels, outputs)
-            total = tf.add_n([weights[name] * loss for name, loss in parts.items()])
+            total = tf.add_n([weights.get(name, 1.0) * loss for name, loss in parts.items()])
             return {"total_loss": total} | parts
 
         return loss_fn

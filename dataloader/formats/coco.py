@@ -109,15 +109,12 @@ def to_coco(split: Split, references: Sequence[str] | None = None) -> dict[str, 
                 "area": each.size,
                 "iscrowd": int(each.crowd),
             })  # fmt: skip
-    return {
-        "info": {},
-        "images": [
-            {"id": each.id, "file_name": str(each.path), "height": each.height, "width": each.width}
-            for each in split.records
-        ],
-        "categories": [{"id": id_, "name": name} for name, id_ in split.category_ids.items()],
-        "annotations": annotations,
-    }
+    images = [
+        {"id": each.id, "file_name": str(each.path), "height": each.height, "width": each.width}
+        for each in split.records
+    ]
+    categories = [{"id": id_, "name": name} for name, id_ in split.category_ids.items()]
+    return {"info": {}, "images": images, "categories": categories, "annotations": annotations}
 
 
 def _candidates(folder: Folder) -> list[Path]:
@@ -135,9 +132,8 @@ def _typed(kind: Any, content: Any, path: Path, noun: str) -> Any:
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(str(part) for part in fault["loc"][:3]) or "the top level"
-        raise InputError(
-            f"{path}: at {where}: {fault['msg']}. Give a COCO {noun} file, or correct this one."
-        ) from None
+        advice = f"Give a COCO {noun} file, or correct this one."
+        raise InputError(f"{path}: at {where}: {fault['msg']}. {advice}") from None
 
 
 def _complete(content: Any, path: Path) -> dict[str, Any]:

@@ -59,10 +59,8 @@ def export(
 
         predictor = Predictor(*open_model(model, trust, "float32"))
         params, partial = predictor.params, Path(folder, "export")
-        ids, task = exported_ids(predictor), predictor.task
-        manifest = replace(
-            stored.manifest, category_ids=ids, min_score=predictor.min_score, task=task
-        )
+        ids, task, threshold = exported_ids(predictor), predictor.task, predictor.min_score
+        manifest = replace(stored.manifest, category_ids=ids, min_score=threshold, task=task)
         if ids != stored.manifest.category_ids:
             log.warning("Not all category ids are numbers, so `classes` counts from 1 instead.")
         classes = manifest.as_dict() | {
@@ -89,7 +87,7 @@ def export(
             if out.is_dir():
                 shutil.move(out, Path(folder, "replaced"))
             partial.replace(out)
-    log.info("Wrote %s. Its usual threshold is %g.", out, predictor.min_score)
+    log.info("Wrote %s. Its usual threshold is %g.", out, threshold)
     return out
 
 

@@ -25,6 +25,7 @@ from modeling.metrics.evaluator import Evaluation
 from modeling.weights.model_folder import Manifest
 
 Picture: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
+Pictures: TypeAlias = Picture | Iterable[Picture]
 Tile: TypeAlias = bool | int
 T = TypeVar("T")
 U = TypeVar("U")
@@ -72,10 +73,7 @@ class Detector(abc.ABC):
         return next(self.with_pixels([_read(image)], min_score, tile))[1]
 
     def stream(
-        self,
-        images: Picture | Iterable[Picture],
-        min_score: float | None = None,
-        tile: Tile = False,
+        self, images: Pictures, min_score: float | None = None, tile: Tile = False
     ) -> Iterator[Detections]:
         """Any number of images and folders, in batches and in constant memory.
 
@@ -157,9 +155,8 @@ def _read(image: Picture) -> tuple[np.ndarray, Path | None]:
         return np.asarray(image.convert("RGB")), None
     pixels = np.asarray(image)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
-        raise InputError(
-            f"An image must be uint8 RGB [height, width, 3], not {pixels.dtype} {pixels.shape}."
-        )
+        given = f"{pixels.dtype} {pixels.shape}"
+        raise InputError(f"An image must be uint8 RGB [height, width, 3], not {given}.")
     return pixels, None
 
 

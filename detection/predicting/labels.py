@@ -21,13 +21,9 @@ class Labels:
     def add(self, name: str, image: Path, found: Detections) -> None:
         """An image with no detection is listed too, so that it can be labelled."""
         height, width = found.image_size
-        self._images.append({
-            "id": len(self._images) + 1,
-            "file_name": name,
-            "path": Path(os.path.relpath(image, self._path.parent.resolve())).as_posix(),
-            "height": height,
-            "width": width,
-        })  # fmt: skip
+        path = Path(os.path.relpath(image, self._path.parent.resolve())).as_posix()
+        listed = {"id": len(self._images) + 1, "file_name": name, "path": path}
+        self._images.append(listed | {"height": height, "width": width})
         for label, result in zip(found.labels, found.to_coco(), strict=True):
             entry = {"score": result["score"], "iscrowd": 0}
             for field in map(fields.of, found.field_values):
@@ -37,12 +33,11 @@ class Labels:
             self._annotations.append(entry)
 
     def write(self) -> None:
+        classes = [{"id": i, "name": name, "supercategory": ""} for name, i in self._ids.items()]
         content = {
             "info": {"description": "Model-labelled by `detection predict`."},
             "licenses": [],
-            "categories": [
-                {"id": id_, "name": name, "supercategory": ""} for name, id_ in self._ids.items()
-            ],
+            "categories": classes,
             "images": self._images,
             "annotations": self._annotations,
         }

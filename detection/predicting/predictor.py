@@ -30,22 +30,20 @@ class Predictor(Detector):
 
     def __init__(self, model: Model, category_ids: dict[str, int | str] | Manifest) -> None:
         manifest = category_ids if isinstance(category_ids, Manifest) else Manifest(category_ids)
-        super().__init__(manifest, model.params.input.renames, model.params.input.size)
+        settings = model.params.input
+        super().__init__(manifest, settings.renames, settings.size)
         self.model, self.params, self.task = model, model.params, task_of(model)
         self.batch_size = model.params.eval.batch_size
         any_image = tf.TensorSpec([None, None, self.task.image.channels], self.task.image.dtype)
-        self._fit = tf.function(
-            lambda image: resize.fit(image, model.params.input), [any_image], autograph=False
-        )
+        self._fit = tf.function(lambda x: resize.fit(x, settings), [any_image], autograph=False)
         self._on_device = tf.function(self.on_device, autograph=False)
 
     def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
         fitted = [self._fit(image) for image in batch]
         if len(batch) > 1:  # so that there are two graphs at most
             fitted += fitted[-1:] * (self.batch_size - len(batch))
-        inputs, outputs = tf.nest.map_structure(
-            lambda each: each.numpy()[: len(batch)], self._on_device(fitted)
-        )
+        tensors = self._on_device(fitted)
+        inputs, outputs = tf.nest.map_structure(lambda each: each.numpy()[: len(batch)], tensors)
         categories = list(self.manifest.category_ids.items())
         return detections.unbatch(inputs, outputs, categories, min_score, self.task.fields)
 

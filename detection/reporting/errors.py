@@ -62,18 +62,14 @@ def study(
     nearest = np.abs(curves.score - min_score).argmin()
     counts = Counter(o.name for record in val.records for o in record.objects if not o.crowd)
     by_kind = sorted(analysis.errors().items(), key=lambda item: -item[1][0])
+    plotted = {name: (curves.score, line) for name, line in lines.items()}
     return Study(
         images=len(val.records),
         objects=counts.total(),
         intervals=intervals,
         min_score=min_score,
         at_min_score={name: float(np.nan_to_num(line[nearest])) for name, line in lines.items()},
-        curves=charts.chart(
-            "Against the threshold",
-            "lowest score kept",
-            {name: (curves.score, line) for name, line in lines.items()},
-            min_score,
-        ),
+        curves=charts.chart("Against the threshold", "lowest score kept", plotted, min_score),
         classes=[
             {"name": name, "objects": counts[name]}
             | {"AP": {prefix: metrics[f"{prefix}per_class"].get(name) for prefix in analyses}}

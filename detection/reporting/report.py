@@ -44,9 +44,8 @@ def report(run: str | os.PathLike[str]) -> Path:
     terminal.show_messages()
     folder = RunFolder(Path(run).expanduser())
     if is_url(run) or not (folder.journal.is_file() and folder.params.is_file()):
-        raise InputError(
-            f"{run} is no run's folder on this machine. Give one with a metrics.jsonl."
-        )
+        advice = "Give one with a metrics.jsonl."
+        raise InputError(f"{run} is no run's folder on this machine. {advice}")
     settings, labelled = recipes.read(folder.params), None
     # Until a model is stored with its task, only the resolved classes tell of labelled images.
     stored = model_folder.find(folder.model)

@@ -64,13 +64,11 @@ def _changes(params: Params, data: dict[str, str], state: State, folder: RunFold
     """The settings that differ from the checkpoint's. Raises if any makes it another run."""
     # A setting that has come with a later release stood, in effect, at its default.
     earlier = recipes.merge(type(params).model_construct().as_dict(), state.values["params"])
-    differing = {
-        key: f"{key} was {old!r} and is {new!r}"
-        for key, old, new in _differences(earlier, params.as_dict())
-        if not key.startswith(_PLACE)
-    }
-    fixed = (k for k in differing if k.startswith(_BUT_NOT) or not k.startswith(_MAY_CHANGE))
-    refused = [differing[key] for key in fixed]
+    changed, refused = list[str](), list[str]()
+    for key, old, new in _differences(earlier, params.as_dict()):
+        if not key.startswith(_PLACE):
+            may_change = key.startswith(_MAY_CHANGE) and not key.startswith(_BUT_NOT)
+            (changed if may_change else refused).append(f"{key} was {old!r} and is {new!r}")
     for split, old, new in _differences(state.values["data"], data):
         refused.append(f"the {split} data was ({old}) and is ({new})")
     if refused:
@@ -79,7 +77,7 @@ def _changes(params: Params, data: dict[str, str], state: State, folder: RunFold
             "to start from that run's weights, set train.checkpoint.path to its folder. "
             f"To go on with it as it was, give --config {folder.name}/params.yaml."
         )
-    return list(differing.values())
+    return changed
 
 
 def require_the_chiefs_run(params: Params, data: dict[str, str], team: Team) -> None:
@@ -92,9 +90,8 @@ def require_the_chiefs_run(params: Params, data: dict[str, str], team: Team) -> 
     ]
     if team.total([len(differing)])[0]:
         what = "; ".join(differing) or "see that worker's output"
-        raise InputError(
-            f"A worker differs from the chief: {what}. Give all the same command and data."
-        )
+        advice = "Give all the same command and data."
+        raise InputError(f"A worker differs from the chief: {what}. {advice}")
 
 
 def _differences(old: Any, new: Any, key: str = "") -> list[tuple[str, Any, Any]]:

@@ -19,6 +19,10 @@ from modeling.weights import published
 Values = dict[str, Any]
 # What the shapes and the meaning of trained weights depend on, besides the backbone's settings.
 _WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
+_DURATIONS = (
+    *("train.learning_rate.warmup_steps", "train.learning_rate.decay_steps", "train.log_every"),
+    *("train.checkpoint_every", "eval.every", "summary.histograms_every", "input.aug_plain_ending"),
+)
 
 
 def fill(params: Params, found: Values) -> Params:
@@ -67,9 +71,8 @@ def from_data(params: Params, train: Split) -> Values:
         fault = f"input.output_size is {list(size)}, but the backbone needs multiples of {divisor}"
         raise InputError(f"{fault}. Change it, or set it to auto.")
     small, large = np.percentile(statistics.object_sides(train, size), [10, 98])
-    finest = choose(
-        "architecture.min_level", min(max(2 if small < 16 else 3, levels[0]), levels[-1])
-    )
+    finest = int(np.clip(2 if small < 16 else 3, levels[0], levels[-1]))
+    finest = choose("architecture.min_level", finest)
     anchor = choose("anchor.anchor_size", round(np.clip(1.5 * small / 2**finest, 3, 6)))
     # The coarsest level's anchors come within a factor of 2 of the large objects.
     coarsest = math.ceil(math.log2(large / 2 / anchor))
@@ -99,19 +102,10 @@ def with_lengths(params: Params, total_steps: int) -> Params:
     def steps(duration: int | str) -> int | str:
         return durations.in_steps(duration, params.train.steps_per_epoch, total_steps)
 
-    train, rate = params.train, params.train.learning_rate
-    return params.replace({
-        "train.total_steps": total_steps,
-        "input.aug_plain_ending": steps(params.input.aug_plain_ending),
-        "train.log_every": steps(train.log_every),
-        "train.checkpoint_every": steps(train.checkpoint_every),
-        "train.unfreeze": [each.as_dict() | {"at": steps(each.at)} for each in train.unfreeze],
-        "train.learning_rate.warmup_steps": steps(rate.warmup_steps),
-        "train.learning_rate.decay_steps": steps(rate.decay_steps),
-        "train.learning_rate.learning_rate_steps": [steps(at) for at in rate.learning_rate_steps],
-        "eval.every": steps(params.eval.every),
-        "summary.histograms_every": steps(params.summary.histograms_every),
-    })  # fmt: skip
+    now, drops = params.flattened(), "train.learning_rate.learning_rate_steps"
+    lengths = {key: steps(now[key]) for key in _DURATIONS} | {drops: [*map(steps, now[drops])]}
+    stages = [each.as_dict() | {"at": steps(each.at)} for each in params.train.unfreeze]
+    return params.replace(lengths | {"train.total_steps": total_steps, "train.unfreeze": stages})
 
 
 def warn_of_lost_objects(params: Params, train: Split) -> None:
@@ -122,10 +116,8 @@ def warn_of_lost_objects(params: Params, train: Split) -> None:
     for key, advice in params.object_limits().items():
         limit = int(params.flattened()[key])
         if over := sum(count > limit for count in counts):
-            lost = f"{key} drops all past {limit}"
-            log.warning(
-                "%d images have up to %d objects, and %s. %s", over, max(counts), lost, advice
-            )
+            crowded = f"{over} images have up to {max(counts)} objects"
+            log.warning("%s, and %s drops all past %d. %s", crowded, key, limit, advice)
 
 
 def _backbone_keys(params: Params) -> tuple[str, ...]:

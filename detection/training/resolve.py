@@ -37,10 +37,8 @@ def resolve(
     """
     earlier, asked_length = resumed.values["params"] if resumed else None, params.train.total_steps
     # 1. Trained weights, and the backbone.
-    inherited = (
-        auto.from_earlier_run(params, earlier) if earlier else auto.from_start_weights(params)
-    )
-    params = auto.fill(params, inherited).replace(auto.normalization(params))
+    kept = auto.from_earlier_run(params, earlier) if earlier else auto.from_start_weights(params)
+    params = auto.fill(params, kept).replace(auto.normalization(params))
     # 2. The data.
     if labelled:
         params = params.replace({"input.classes": labelled.classes})

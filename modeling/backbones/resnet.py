@@ -97,9 +97,8 @@ class ResNet(Backbone):
     def check_weights(cls, params: Params, origin: str, is_legacy: bool) -> None:
         kind, flavor = ("legacy", "legacy") if is_legacy else ("PyTorch", "timm")
         if params.resnet_flavor != flavor:
-            raise InputError(
-                f"{origin} holds a {kind} ResNet, which needs resnet.flavor: {flavor}."
-            )
+            needed = f"resnet.flavor: {flavor}"
+            raise InputError(f"{origin} holds a {kind} ResNet, which needs {needed}.")
 
 
 class _Block(tf_keras.layers.Layer):

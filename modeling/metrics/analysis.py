@@ -11,14 +11,8 @@ from modeling import fields
 from modeling.metrics.coco import Coco, Tables
 
 _RESAMPLINGS, _AT_ONCE = 200, 25
-_TIDE = {
-    "Cls": "wrong class",
-    "Loc": "poor box",
-    "Both": "wrong class and poor box",
-    "Dupe": "duplicate",
-    "Bkg": "background",
-    "Miss": "missed",
-}
+_TIDE = {"Cls": "wrong class", "Loc": "poor box", "Both": "wrong class and poor box"}
+_TIDE |= {"Dupe": "duplicate", "Bkg": "background", "Miss": "missed"}
 
 
 class Curves(NamedTuple):
@@ -48,11 +42,7 @@ class Analysis:
     """
 
     def __init__(
-        self,
-        truth: Coco,
-        results: list[dict[str, Any]],
-        field: str = "boxes",
-        at_half_only: bool = False,
+        self, truth: Coco, results: list[Any], field: str = "boxes", at_half_only: bool = False
     ) -> None:
         self._tables = Tables(truth, results, list(dict.fromkeys(["boxes", field])))
         self._evaluation = self._tables.evaluation(str(fields.of(field).iou_type))

@@ -61,10 +61,9 @@ class Manifest:
         """From a file's names and ids. Raises ValueError where they cannot be right."""
         if twice := [name for name, n in Counter(name for name, _ in classes).items() if n > 1]:
             raise ValueError(f"several classes are named {some_of(twice)}")
+        given = {"category_ids": dict(classes)} | others
         try:
-            return pydantic.TypeAdapter(cls).validate_python(
-                {"category_ids": dict(classes)} | others
-            )
+            return pydantic.TypeAdapter(cls).validate_python(given)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             raise ValueError(f"{fault['loc'][0]} has {fault['input']!r}: {fault['msg']}") from error

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -141,10 +142,7 @@ def _require_matches(report: Report, weights: pretrained.Weights, skip: str | No
 
 
 def _log_report(
-    report: Report,
-    weights: pretrained.Weights,
-    params: Params,
-    class_layers: dict[str, ClassAxis],
+    report: Report, weights: pretrained.Weights, params: Params, class_layers: Container[str]
 ) -> None:
     line = f"Restored {len(report.restored)} variables from {weights.origin}"
     for names, outcome in ((report.skipped, "skipped"), (report.missing, "missing there")):
@@ -153,13 +151,10 @@ def _log_report(
     log.info(line)
     realigned = any(name.rpartition("/")[0] in class_layers for name in report.restored)
     if realigned and (old := weights.class_names) and old != (new := params.input.class_names):
-        groups = {
-            "kept": [name for name in new if name in old],
-            "dropped": [name for name in old if name not in new],
-            "new": [name for name in new if name not in old],
-        }
-        lists = (f"{outcome}: {some_of(names, 20) or 'none'}" for outcome, names in groups.items())
-        log.info("Classes %s", "; ".join(lists))
+        kept = [name for name in new if name in old]
+        dropped, added = ([name for name in names if name not in kept] for names in (old, new))
+        lists = (some_of(names, 20) or "none" for names in (kept, dropped, added))
+        log.info("Classes kept: %s; dropped: %s; new: %s", *lists)
 
 
 def _outermost(names: list[str], others: list[str]) -> list[str]:
