@@ -22,6 +22,7 @@ class Network(tf_keras.Model):
     """Owns the variables of named parts, which `build_outputs` calls one by one.
 
     A layer that has no name of its own takes its keyword: `heat=Conv2D(1, 1)` has `heat/kernel:0`.
+    The layers of a `Sequential` or a functional model keep the names that Keras gives them.
     """
 
     def __init__(self, **parts: tf_keras.layers.Layer | None) -> None:

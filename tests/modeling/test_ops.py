@@ -174,6 +174,7 @@ def test_detection_matches_slow_class_aware_nms(compiled):
     assert found["num_detections"] == len(kept)
     assert found["classes"].tolist() == [kind + 1 for *_, kind in kept] + [0] * (150 - len(kept))
     np.testing.assert_array_equal(found["boxes"][: len(kept)], [boxes[row] for _, row, _ in kept])
+    assert found["indices"][: len(kept)].tolist() == [row for _, row, _ in kept]
 
 
 def slow_sample(feature, y, x):
