@@ -24,7 +24,7 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python -m configs.reference > docs/settings.md
+	$(BIN)/python -m docs.generate
 
 # Needs uv. It overlooks that backports.strenum 1.3 refuses Python 3.11, which pip does not.
 lock:

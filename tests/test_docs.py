@@ -14,10 +14,11 @@ import yaml
 from PIL import Image
 
 import detection
-from configs import recipes, reference
+from configs import recipes
 from dataloader import video
 from detection import cli
 from detection.cli import arguments
+from docs import generate
 from tests.builders import ROOT, small_overrides
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,12 +72,14 @@ def test_a_page_does_what_it_says(page, workplace, trained):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-def test_the_page_of_settings_is_the_schemas():
-    assert (ROOT / "docs/settings.md").read_text("utf-8") == reference.page() + "\n", (
-        "run make docs"
-    )
+@pytest.mark.parametrize("file", generate.PAGES)
+def test_a_generated_page_is_current(file):
+    assert (ROOT / "docs" / file).read_text("utf-8") == generate.PAGES[file](), "run make docs"
 
 
-def test_every_public_name_is_documented():
-    text = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in detection.__all__ if not re.search(rf"`{name}\b", text)] == []
+def test_the_api_page_has_every_public_name_with_a_readable_signature():
+    text = generate.api_page()
+    assert [name for name in detection.__all__ if f"### `{name}`" not in text] == []
+    assert 'mean_per(loss: Tensor, where: Tensor, count: Tensor, by: str = "image")' in text
+    assert "- `predict(image: " in text  # which `Predictor` inherits from a private class
+    assert "| `last_step` | `int` |" in text
