@@ -36,28 +36,28 @@ def _name_or_class(*names: str) -> AfterValidator:
 
 
 def is_url(path: object) -> bool:
-    """Whether only `tf.io.gfile` can reach it, as with `gs://…`."""
+    """Whether only `tf.io.gfile` can reach the path, as with `gs://…`."""
     return isinstance(path, str) and "://" in path
 
 
 class StrategyConfig(Section):
-    num_gpus: Natural | None = setting(None, "GPUs to use on each machine; null is all.")
-    cpu_replicas: Count | None = setting(None, "Split the CPU into this many devices, to test.")
+    num_gpus: Natural | None = setting(None, "The number of GPUs per machine; null uses all.")
+    cpu_replicas: Count | None = setting(None, "Split the CPU into this many logical devices.")
     all_reduce_alg: Literal["nccl", "hierarchical_copy", "ring"] | None = setting(
-        None, "How gradients are summed among devices; null leaves it to TensorFlow."
+        None, "The all-reduce algorithm that sums gradients; null lets TensorFlow choose."
     )
-    num_packs: Natural = setting(1, "Messages that the GPUs of one machine sum gradients in.")
-    worker_hosts: str | None = setting(None, "Every worker's HOST:PORT, with commas between.")
-    task_index: int = setting(-1, "This worker's place among them; 0 is the chief.")
-    tpu: str | None = setting(None, "The TPU's name; null is `local`, that of a TPU VM.")
+    num_packs: Natural = setting(1, "The number of gradient buckets in a multi-GPU all-reduce.")
+    worker_hosts: str | None = setting(None, "Every worker's HOST:PORT, separated by commas.")
+    task_index: int = setting(-1, "This worker's index in `worker_hosts`; 0 is the chief.")
+    tpu: str | None = setting(None, "The TPU's name; null means `local`, as on a TPU VM.")
 
 
 class Data(Section):
-    path: str | None = setting(None, "`--data`; null is the demo set.")
-    val_path: str | None = setting(None, "`--val_data`.")
-    images: str | None = setting(None, "`--images`.")
-    format: str | None = setting(None, "`--format`, where a folder holds labels in several.")
-    more_val: dict[str, str] = setting({}, "Further validation sets, as name: path.")
+    path: str | None = setting(None, "The training data (`--data`); null uses the demo set.")
+    val_path: str | None = setting(None, "A separate validation data set (`--val_data`).")
+    images: str | None = setting(None, "The images' folder, if apart from labels (`--images`).")
+    format: str | None = setting(None, "The label format to read, if there are several.")
+    more_val: dict[str, str] = setting({}, "Further validation sets, as a map from name to path.")
 
 
 class Input(Section):
@@ -65,30 +65,30 @@ class Input(Section):
         "auto", "The classes to train on: a list, or a map from the data's names to the model's."
     )
     output_size: tuple[Count, Count] | Auto = setting(
-        (640, 640), "Height and width that images are fitted into, keeping their shape."
+        (640, 640), "The height and width that images are resized into, keeping their aspect ratio."
     )
-    shorter_side: Count | None = setting(None, "Also keep their shorter side within this.")
-    max_num_instances: Count | Auto = setting(100, "Most objects of one image that train.")
-    aug_rand_hflip: bool = setting(True, "Flip half of the images left to right.")
-    aug_rand_vflip: bool = setting(False, "Flip half of them top to bottom.")
-    aug_rand_quarter_turns: bool = setting(False, "Turn them by a random multiple of 90 degrees.")
-    aug_rotate_degrees: Degrees = setting(0.0, "Turn them by up to this much either way.")
-    aug_shear_degrees: Degrees = setting(0.0, "Shear them by up to this much either way.")
-    aug_color_jitter: Fraction = setting(0.0, "Vary brightness, contrast, saturation and hue.")
-    aug_mosaic: Fraction = setting(0.0, "Share of examples made of four images.")
-    aug_scale_min: Positive = setting(1.0, "Least random zoom. 0.1 to 2 is large-scale jitter.")
-    aug_scale_max: Positive = setting(1.0, "Greatest random zoom; what overflows is cropped.")
-    aug_plain_ending: Duration = setting(0, "So much of a run's end has no zooms or mosaics.")
+    shorter_side: Count | None = setting(None, "An upper limit on a resized image's shorter side.")
+    max_num_instances: Count | Auto = setting(100, "The most objects per image used in training.")
+    aug_rand_hflip: bool = setting(True, "Flip images horizontally with probability 0.5.")
+    aug_rand_vflip: bool = setting(False, "Flip images vertically with probability 0.5.")
+    aug_rand_quarter_turns: bool = setting(False, "Rotate images by random multiples of 90°.")
+    aug_rotate_degrees: Degrees = setting(0.0, "The maximum random rotation, in degrees.")
+    aug_shear_degrees: Degrees = setting(0.0, "The maximum random shear, in degrees.")
+    aug_color_jitter: Fraction = setting(0.0, "The strength of colour jitter, from 0 to 1.")
+    aug_mosaic: Fraction = setting(0.0, "The probability that an example is a four-image mosaic.")
+    aug_scale_min: Positive = setting(1.0, "The least random scale; 0.1 in large-scale jitter.")
+    aug_scale_max: Positive = setting(1.0, "The greatest random scale; overflow is cropped.")
+    aug_plain_ending: Duration = setting(0, "The final period without scale jitter or mosaics.")
     repeat_factor_threshold: Fraction = setting(
-        0.0, "Repeat the images of classes that are in less than this share of them; 0 is off."
+        0.0, "Oversample the classes that occur in less than this share of the images; 0 is off."
     )
     skip_crowd_during_training: bool = setting(
-        True, "Crowds are neither objects nor background; false makes them objects."
+        True, "Ignore crowd regions in training; false treats them as ordinary objects."
     )
-    match_threshold: Fraction = setting(0.5, "IoU matching: an anchor is positive from here.")
-    unmatched_threshold: Fraction = setting(0.5, "IoU matching: an anchor is negative below this.")
+    match_threshold: Fraction = setting(0.5, "The lowest IoU of a positive anchor.")
+    unmatched_threshold: Fraction = setting(0.5, "Anchors below this IoU are negative.")
     strict: bool = setting(False, "Refuse faulty images and labels instead of skipping them.")
-    cache_megabytes: Natural = setting(1024, "Memory for decoded images.")
+    cache_megabytes: Natural = setting(1024, "The size of the decoded-image cache, in megabytes.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -132,20 +132,20 @@ class Architecture(Section):
     multilevel_features: Annotated[str, _name_or_class("fpn", "identity")] = setting(
         "fpn", "The neck: `fpn`, `identity` or `module:Class`."
     )
-    min_level: Level | Auto = setting(3, "Finest pyramid level; its stride is 2^level.")
-    max_level: Level | Auto = setting(7, "Coarsest pyramid level.")
+    min_level: Level | Auto = setting(3, "The finest pyramid level; its stride is 2^level.")
+    max_level: Level | Auto = setting(7, "The coarsest pyramid level.")
     num_classes: Annotated[int, Field(ge=2)] | Auto = setting(
         "auto", "The number of classes, plus one for the background."
     )
     precision: Precision | Auto = setting(
-        "auto", "Of the arithmetic; `auto` is bfloat16 where the hardware has it."
+        "auto", "The compute precision; `auto` is bfloat16 where the hardware supports it."
     )
-    use_bfloat16: bool | None = setting(None, "Where `precision` is `auto`: bfloat16 or float32.")
+    use_bfloat16: bool | None = setting(None, "Resolve an `auto` precision to bfloat16 or not.")
     pixel_mean: tuple[float, float, float] = setting(
-        IMAGENET_MEAN, "The RGB mean, from 0 to 1; left at the default, it is the backbone's own."
+        IMAGENET_MEAN, "The RGB mean to subtract, from 0 to 1; by default the backbone's own."
     )
     pixel_std: tuple[Positive, Positive, Positive] = setting(
-        IMAGENET_STD, "The RGB standard deviation; left at the default, it is the backbone's own."
+        IMAGENET_STD, "The RGB standard deviation to divide by; by default the backbone's own."
     )
 
     @model_validator(mode="after")
@@ -169,10 +169,10 @@ class Architecture(Section):
 
 
 class Anchor(Section):
-    anchor_size: Positive | Auto = setting(4.0, "Side of the smallest anchor, in strides.")
-    num_scales: Count = setting(3, "Anchor sizes per octave.")
+    anchor_size: Positive | Auto = setting(4.0, "The side of the smallest anchor, in strides.")
+    num_scales: Count = setting(3, "The number of anchor sizes per pyramid level.")
     aspect_ratios: Annotated[tuple[Positive, ...], Field(min_length=1)] = setting(
-        (1.0, 2.0, 0.5), "Widths over heights."
+        (1.0, 2.0, 0.5), "The anchors' aspect ratios, as width over height."
     )
 
     @property
@@ -181,55 +181,57 @@ class Anchor(Section):
 
 
 class NormActivation(Section):
-    activation: Literal["relu", "swish"] = setting("relu", "The non-linearity.")
-    batch_norm_momentum: Decay = setting(0.997, "Of the moving statistics.")
-    batch_norm_epsilon: Positive = setting(1e-4, "Added to the variance.")
-    batch_norm_trainable: bool = setting(True, "False fixes every batch norm for good.")
-    use_sync_bn: bool = setting(False, "Take batch statistics over all devices.")
+    activation: Literal["relu", "swish"] = setting("relu", "The activation function.")
+    batch_norm_momentum: Decay = setting(0.997, "The decay of batch norm's running statistics.")
+    batch_norm_epsilon: Positive = setting(1e-4, "The epsilon in batch norm's denominator.")
+    batch_norm_trainable: bool = setting(True, "Train batch norm; false freezes all of it.")
+    use_sync_bn: bool = setting(False, "Synchronise batch norm's statistics across devices.")
 
 
 class ResNet(Section):
-    resnet_depth: Literal[10, 18, 34, 50, 101, 152, 200] = setting(50, "Number of layers.")
+    resnet_depth: Literal[10, 18, 34, 50, 101, 152, 200] = setting(50, "The ResNet's depth.")
     flavor: Literal["legacy", "timm"] | Auto = setting(
         "auto",
-        "Whose pooling, first shortcut and batch norm epsilon to use; `auto` follows the weights.",
+        "The variant of pooling, shortcut and batch norm epsilon; `auto` suits the weights.",
     )
 
 
 class SpineNet(Section):
-    model_id: str = setting("49", "Which SpineNet.")
+    model_id: str = setting("49", "The SpineNet variant, such as 49 or 96.")
 
 
 class FPN(Section):
-    fpn_feat_dims: Count = setting(256, "Channels of every level.")
-    use_batch_norm: bool = setting(True, "Normalise each level's output.")
+    fpn_feat_dims: Count = setting(256, "The number of channels in each FPN level.")
+    use_batch_norm: bool = setting(True, "Apply batch norm to each FPN level's output.")
     use_separable_conv: bool = setting(False, "Use depthwise separable convolutions.")
 
 
 class Postprocess(Section):
-    score_threshold: Fraction = setting(0.05, "Lowest score that is kept.")
-    pre_nms_num_boxes: Count | Auto = setting(5000, "Candidates per image that enter NMS.")
-    nms_iou_threshold: Fraction = setting(0.5, "Overlap at which the weaker of a class goes.")
+    score_threshold: Fraction = setting(0.05, "The lowest score of a detection that is kept.")
+    pre_nms_num_boxes: Count | Auto = setting(5000, "The number of boxes per image that enter NMS.")
+    nms_iou_threshold: Fraction = setting(0.5, "The IoU threshold of per-class NMS.")
     voting_iou: Fraction | None = setting(
-        None, "A kept box becomes the mean of its class's candidates that overlap it this much."
+        None, "The IoU threshold of box voting, which averages nearby candidates; null is off."
     )
-    max_total_size: Count | Auto = setting(100, "Most detections per image.")
+    max_total_size: Count | Auto = setting(100, "The maximum number of detections per image.")
 
 
 class Params(Section):
+    """Every setting of a run, validated and frozen. A model's own settings extend it."""
+
     type: str = setting(
-        "retinanet", "`retinanet`, `mask_rcnn`, `detr`, `module:Class` or `file.py:Class`."
+        "retinanet", "The model: retinanet, mask_rcnn, detr, `module:Class` or `file.py:Class`."
     )
     seed: Annotated[Natural, Field(lt=2**32)] = setting(
-        0, "Fixes weights, data order and augmentation."
+        0, "The random seed of the initial weights, the data order and the augmentation."
     )
-    model_dir: str = setting("", "`--model_dir`; empty is a new folder under `runs/`.")
+    model_dir: str = setting("", "The run's folder; empty makes a new one under `runs/`.")
     strategy_type: Literal[
         "auto", "off", "one_device", "mirrored", "multi_worker_mirrored", "tpu"
     ] = setting("auto", "The `tf.distribute` strategy; `auto` uses every GPU and worker.")
-    use_tpu: bool = setting(False, "Makes the strategy `auto` mean `tpu`.")
+    use_tpu: bool = setting(False, "Train on a TPU, if `strategy_type` is `auto`.")
     strategy_config: StrategyConfig = StrategyConfig()
-    enable_xla: bool | Auto = setting("auto", "Compile the steps; `auto` does on accelerators.")
+    enable_xla: bool | Auto = setting("auto", "Compile with XLA; `auto` does so on GPUs.")
     enable_summary: bool = setting(False, "Write TensorBoard summaries.")
     data: Data = Data()
     input: Input = Input()
@@ -253,7 +255,7 @@ class Params(Section):
 
     @property
     def num_classes(self) -> int:
-        """With the background."""
+        """The number of classes, including the background."""
         if self.architecture.num_classes == "auto" and self.input.classes != "auto":
             return len(self.input.class_names) + 1
         return resolved(self.architecture.num_classes, "architecture.num_classes")
@@ -268,7 +270,7 @@ class Params(Section):
 
     @property
     def mask_crop_size(self) -> int | None:
-        """Side of the squares that true masks travel in; None for a model that takes no masks."""
+        """The side of a batch's ground-truth mask crops; None for a model without masks."""
         return None
 
     def default_task(self) -> Task:
@@ -288,7 +290,7 @@ class Params(Section):
         return {key: f"Set {key} to auto." for key in keys}
 
     def limits_for(self, detections: int) -> dict[str, int]:
-        """What the `auto` limits must be to let that many detections of one image through."""
+        """The values of the `auto` limits that allow that many detections per image."""
         return {
             "postprocess.max_total_size": detections,
             "postprocess.pre_nms_num_boxes": max(3000, 15 * detections),

@@ -1,4 +1,4 @@
-"""The `train` and `eval` settings: all that the executor and its hooks go by."""
+"""The `train` and `eval` settings: what the executor and its hooks follow."""
 
 from typing import Literal, Self
 
@@ -35,48 +35,48 @@ OPTIMIZER_OPTIONS = {
 class Optimizer(Section):
     type: Literal[
         "sgd", "momentum", "adam", "adamw", "adamax", "adadelta", "adagrad", "rmsprop"
-    ] = setting("momentum", "The update rule.")
-    momentum: Decay = setting(0.9, "For momentum and rmsprop.")
-    nesterov: bool = setting(True, "For momentum.")
-    beta_1: Decay = setting(0.9, "For adam, adamw and adamax.")
-    beta_2: Decay = setting(0.999, "For adam, adamw and adamax.")
-    amsgrad: bool = setting(False, "For adam and adamw.")
+    ] = setting("momentum", "The optimizer.")
+    momentum: Decay = setting(0.9, "The momentum of the momentum and rmsprop optimizers.")
+    nesterov: bool = setting(True, "Use Nesterov momentum in the momentum optimizer.")
+    beta_1: Decay = setting(0.9, "The first moment's decay in adam, adamw and adamax.")
+    beta_2: Decay = setting(0.999, "The second moment's decay in adam, adamw and adamax.")
+    amsgrad: bool = setting(False, "Use the AMSGrad variant of adam or adamw.")
     weight_decay: NonNegative = setting(
-        0.004, "For adamw: decoupled decay of what `regularization_variable_regex` matches."
+        0.004, "The decoupled weight decay of adamw, on `train.regularization_variable_regex`."
     )
-    rho: Decay | None = setting(None, "For adadelta (null is 0.95) and rmsprop (null is 0.9).")
-    centered: bool = setting(False, "For rmsprop.")
-    initial_accumulator_value: NonNegative = setting(0.1, "For adagrad.")
-    epsilon: Positive = setting(1e-7, "For all but sgd and momentum.")
+    rho: Decay | None = setting(None, "The decay in adadelta and rmsprop; null is 0.95 and 0.9.")
+    centered: bool = setting(False, "Use the centred variant of rmsprop.")
+    initial_accumulator_value: NonNegative = setting(0.1, "The start of adagrad's accumulators.")
+    epsilon: Positive = setting(1e-7, "The epsilon in the adaptive optimizers' denominator.")
 
 
 class LearningRateGroup(Section):
-    variables: Regex = setting(..., "A pattern for the names of the group's variables.")
-    factor: Positive = setting(..., "The factor on the learning rate of these variables.")
+    variables: Regex = setting(..., "A regex for the names of the group's variables.")
+    factor: Positive = setting(..., "The multiplier on the group's learning rate.")
 
 
 class LearningRate(Section):
     type: Literal["step", "cosine", "exponential", "constant"] = setting(
-        "step", "The schedule after the warm-up."
+        "step", "The learning rate's schedule after the warm-up."
     )
-    init_learning_rate: NonNegative = setting(0.08, "The rate at the end of the warm-up.")
+    init_learning_rate: NonNegative = setting(0.08, "The learning rate after the warm-up.")
     groups: tuple[LearningRateGroup, ...] = setting(
-        (), "Variables with a learning rate of their own; each is in the first group it matches."
+        (), "Groups of variables with their own learning rate; a variable joins the first match."
     )
-    backbone_factor: Positive = setting(1.0, "The factor of a last group, `backbone/`.")
-    layer_decay: Positive = setting(1.0, "The factor on the rate for each backbone layer down.")
-    warmup_learning_rate: NonNegative = setting(0.0067, "The rate at step 0.")
-    warmup_steps: Duration = setting(500, "Length of the linear warm-up.")
+    backbone_factor: Positive = setting(1.0, "The backbone's learning rate multiplier.")
+    layer_decay: Positive = setting(1.0, "The backbone's layer-wise learning rate decay; 1 is off.")
+    warmup_learning_rate: NonNegative = setting(0.0067, "The learning rate at step 0.")
+    warmup_steps: Duration = setting(500, "The length of the linear warm-up.")
     learning_rate_levels: tuple[NonNegative, ...] = setting(
-        (0.008, 0.0008), "For step: the rates after each drop."
+        (0.008, 0.0008), "The learning rate after each drop of the step schedule."
     )
     learning_rate_steps: tuple[Duration, ...] = setting(
-        (15000, 20000), "For step: when each drop comes."
+        (15000, 20000), "The milestones at which the step schedule drops."
     )
-    decay_rate: Fraction = setting(0.1, "For exponential: the factor per `decay_steps`.")
-    decay_steps: Duration = setting(10000, "For exponential: counted from the end of the warm-up.")
-    staircase: bool = setting(False, "For exponential: drop in whole factors.")
-    min_learning_rate: NonNegative = setting(0.0, "For exponential and cosine: the floor.")
+    decay_rate: Fraction = setting(0.1, "The exponential schedule's factor per `decay_steps`.")
+    decay_steps: Duration = setting(10000, "The exponential schedule's period, after the warm-up.")
+    staircase: bool = setting(False, "Lower the exponential schedule only once per period.")
+    min_learning_rate: NonNegative = setting(0.0, "The cosine or exponential schedule's floor.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -97,52 +97,52 @@ class LearningRate(Section):
 class Checkpoint(Section):
     path: str = setting(
         "",
-        "Weights to start from: a MODEL, a TensorFlow 1 or 2 checkpoint, a safetensors file, "
-        "`hf://OWNER/NAME`, or `imagenet` for timm's weights of the chosen ResNet.",
+        "The weights to start from: a MODEL, a TensorFlow 1 or 2 checkpoint, a safetensors file, "
+        "`hf://OWNER/NAME`, or `imagenet` for the backbone's published weights.",
     )
-    prefix: str = setting("", "Taken off the front of our names before they are matched.")
-    skip_checkpoint_variables: Regex | None = setting("", "Variables to leave as initialised.")
+    prefix: str = setting("", "A prefix to strip from our variable names before matching them.")
+    skip_checkpoint_variables: Regex | None = setting("", "A regex for variables not to restore.")
 
 
 class Unfreeze(Section):
-    at: Duration = setting(..., "When.")
-    variables: Regex = setting(".*", "Which of the frozen variables.")
-    batch_norm: bool = setting(False, "Also their batch norm, with its statistics.")
+    at: Duration = setting(..., "The point in the run at which these variables are unfrozen.")
+    variables: Regex = setting(".*", "A regex for the frozen variables to unfreeze.")
+    batch_norm: bool = setting(False, "Also unfreeze their batch norm and its statistics.")
     learning_rate: Positive | None = setting(
-        None, "The rate at that step; the rest of the schedule is scaled to it."
+        None, "The learning rate at that step; the rest of the schedule is rescaled to match."
     )
 
 
 class Train(Section):
     batch_size: Count | Auto = setting(
-        64, "Images per batch, over all devices; `auto` suits them, and scales the rates to match."
+        64, "The global batch size; `auto` suits the devices, and scales the learning rate too."
     )
-    accumulate_steps: Count = setting(1, "Batches per update.")
+    accumulate_steps: Count = setting(1, "The number of batches accumulated into each update.")
     winograd: bool = setting(
-        True, "On a CPU in float32, train 3 x 3 convolutions by Winograd's quicker algorithm."
+        True, "Train 3 x 3 convolutions by Winograd's faster algorithm, on a CPU in float32."
     )
     iterations_per_loop: Count | Auto = setting(
-        "auto", "Most steps per call from Python; `auto` is 100 on accelerators and 1 on a CPU."
+        "auto", "The most steps per call from Python; `auto` is 100 on accelerators, 1 on a CPU."
     )
     total_steps: Auto | Duration = setting(
-        22500, "Length of the run; `auto` is 12 to 100 epochs, the more the smaller the data."
+        22500, "The length of training; `auto` is 12 to 100 epochs, with more for less data."
     )
-    samples_per_epoch: Count | Auto = setting("auto", "What `1 epoch` means; `auto` is all.")
+    samples_per_epoch: Count | Auto = setting("auto", "The images in an epoch; `auto` is all.")
     optimizer: Optimizer = Optimizer()
     learning_rate: LearningRate = LearningRate()
-    gradient_clip_norm: NonNegative = setting(0.0, "Limit on the gradients' global norm; 0 is off.")
-    gradient_clip_value: NonNegative = setting(0.0, "Limit on each gradient entry; 0 is off.")
-    l2_weight_decay: NonNegative = setting(1e-4, "Weight of the L2 loss.")
+    gradient_clip_norm: NonNegative = setting(0.0, "Clip the gradients' global norm; 0 is off.")
+    gradient_clip_value: NonNegative = setting(0.0, "Clip each gradient entry to this; 0 is off.")
+    l2_weight_decay: NonNegative = setting(1e-4, "The weight of the L2 regularisation loss.")
     regularization_variable_regex: Regex | None = setting(
-        r".*(kernel|weight):0$", "Variables under L2 and weight decay; null is all."
+        r".*(kernel|weight):0$", "A regex for the variables with L2 and weight decay; null is all."
     )
-    frozen_variable_prefix: Regex | None = setting("", "Variables not to train.")
-    unfreeze: tuple[Unfreeze, ...] = setting((), "When frozen variables start to train.")
+    frozen_variable_prefix: Regex | None = setting("", "A regex for the names of frozen variables.")
+    unfreeze: tuple[Unfreeze, ...] = setting((), "The stages in which variables are unfrozen.")
     checkpoint: Checkpoint = Checkpoint()
-    ema_decay: Decay = setting(0.0, "Moving average of the weights; 0 is off.")
-    log_every: Duration = setting(10, "How often losses go to metrics.jsonl and TensorBoard.")
-    checkpoint_every: Duration = setting("5 minutes", "How often the whole state is saved.")
-    keep_checkpoints: Count = setting(2, "How many of the newest are kept, besides the best.")
+    ema_decay: Decay = setting(0.0, "The decay of the weights' moving average; 0 is off.")
+    log_every: Duration = setting(10, "How often to log losses to metrics.jsonl and TensorBoard.")
+    checkpoint_every: Duration = setting("5 minutes", "How often to save a checkpoint.")
+    keep_checkpoints: Count = setting(2, "The number of recent checkpoints kept, besides the best.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -163,38 +163,38 @@ class Train(Section):
 
 
 class Best(Section):
-    metric: str = setting("AP", "A metric of the validation data, or `SET/metric` of another set.")
-    mode: Literal["max", "min"] = setting("max", "Whether higher or lower is better.")
-    keep: Count = setting(1, "How many of the best models stay under `best/`.")
-    smoothing: Count = setting(1, "Judge the mean of this many latest evaluations.")
+    metric: str = setting("AP", "The validation metric to follow, or `SET/metric` for another set.")
+    mode: Literal["max", "min"] = setting("max", "Whether to maximise or minimise the metric.")
+    keep: Count = setting(1, "The number of best models kept under `best/`.")
+    smoothing: Count = setting(1, "The number of recent evaluations to average the metric over.")
 
 
 class EarlyStopping(Section):
-    patience: Natural = setting(0, "Stop after this many evaluations with no gain; 0 is off.")
-    min_delta: NonNegative = setting(0.0, "The least change that counts as a gain.")
-    target: float | None = setting(None, "Stop once the metric reaches this.")
+    patience: Natural = setting(0, "Stop after this many evaluations without a gain; 0 is off.")
+    min_delta: NonNegative = setting(0.0, "The smallest change that counts as a gain.")
+    target: float | None = setting(None, "Stop training once the metric reaches this value.")
 
 
 class Eval(Section):
-    batch_size: Count = setting(8, "Images per batch; rounded up so that the devices can share it.")
-    every: Duration = setting(1000, "How often; 0 is only at the end.")
-    eval_samples: Count | None = setting(None, "At most this many images of each set; null is all.")
+    batch_size: Count = setting(8, "The evaluation batch size, rounded up to suit the devices.")
+    every: Duration = setting(1000, "How often to evaluate; 0 evaluates only at the end.")
+    eval_samples: Count | None = setting(None, "The most images evaluated per set; null is all.")
     val_json_file: str = setting("", "A COCO file whose labels replace the validation data's own.")
-    min_eval_interval: NonNegative = setting(180, "For `--mode eval`: seconds between evaluations.")
+    min_eval_interval: NonNegative = setting(180, "The period of `--mode eval`, in seconds.")
     eval_timeout: NonNegative | None = setting(
-        None, "For `--mode eval`: seconds to wait for a checkpoint; null is for ever."
+        None, "The seconds that `--mode eval` waits for a new checkpoint; null waits for ever."
     )
     at_start: bool = setting(
         False, "Also evaluate before the first step, and keep that model if no later one is better."
     )
-    train_samples: Natural = setting(0, "Also score this many training images, as `train_sample`.")
-    loss: bool = setting(False, "Also compute the losses.")
+    train_samples: Natural = setting(0, "Evaluate this many training images, as `train_sample`.")
+    loss: bool = setting(False, "Also compute the losses during evaluation.")
     keep_best: tuple[Best, ...] = setting(
-        (Best(),), "What makes a model best. `model/` follows the first; with none it is the last."
+        (Best(),), "The criteria for best models. The first picks `model/`; none keeps the last."
     )
     early_stopping: EarlyStopping = EarlyStopping()
     num_images_to_visualize: Natural = setting(
-        0, "Inputs and predictions drawn in TensorBoard at each evaluation."
+        0, "The number of images drawn with their predictions in TensorBoard at each evaluation."
     )
 
     @model_validator(mode="after")
@@ -205,5 +205,5 @@ class Eval(Section):
 
 
 class Summary(Section):
-    histograms_every: Duration = setting(0, "Histograms of weights and gradients; 0 is off.")
-    profile_steps: tuple[Count, Count] | None = setting(None, "First and last step to profile.")
+    histograms_every: Duration = setting(0, "How often to write histograms; 0 is off.")
+    profile_steps: tuple[Count, Count] | None = setting(None, "The first and last step to profile.")
