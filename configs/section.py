@@ -58,6 +58,7 @@ class Section(BaseModel):
     )
 
     def as_dict(self) -> dict[str, Any]:
+        """The settings as nested dictionaries of JSON values."""
         return self.model_dump(mode="json")
 
     def flattened(self) -> dict[str, Any]:

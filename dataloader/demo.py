@@ -1,4 +1,4 @@
-"""Draws the demo set: shapes of any colour, size and angle that overlap on cluttered ground.
+"""Draws the demo set: shapes of any colour, size and angle that overlap on a busy background.
 
 Only the outline tells the class, so a detector has to learn something to score.
 """

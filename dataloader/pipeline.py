@@ -35,28 +35,28 @@ class Examples(abc.ABC):
         """One example, augmented by `rng` if there is one. Several threads call this at once."""
 
     def load_plain(self, row: int, rng: np.random.Generator) -> Arrays:
-        """Takes the place of `load` in `input.aug_plain_ending`."""
+        """Replaces `load` in the last part of the run, which `input.aug_plain_ending` sets."""
         return self.load(row, rng)
 
     def finish(self, example: Batch) -> Batch:
-        """TensorFlow's part of the work. It may give an entry its static shape."""
+        """Processes a loaded example in TensorFlow, and may give an entry its static shape."""
         return example
 
     def spec(self) -> dict[str, tf.TensorSpec]:
-        """What `load` returns."""
+        """The shapes and types of what `load` returns; by default those of the first example."""
         arrays = self.load(0, None)
         return {key: tf.TensorSpec(np.shape(each), each.dtype) for key, each in arrays.items()}
 
     def repeat_factors(self) -> np.ndarray | None:
-        """How often each row is to come in one pass over the data, if not just once."""
+        """Each row's oversampling factor, as float [rows]; None takes each once per epoch."""
         return None
 
     def truth(self) -> object:
-        """What an evaluator's `reset` is given."""
+        """The ground truth that an evaluator's `reset` is given."""
         return self
 
     def name(self, row: int) -> str:
-        """What messages call the example."""
+        """The example's name in messages."""
         return f"example {row}"
 
 
@@ -76,7 +76,7 @@ class Pipeline:
 
     @contextlib.contextmanager
     def reporting_faults(self) -> Iterator[None]:
-        """tf.data hands an exception on as text. Where a batch is drawn, this gives it back."""
+        """tf.data passes an exception on as text. This raises the original `InputError` again."""
         try:
             yield
         except tf.errors.OpError:

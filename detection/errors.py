@@ -8,7 +8,7 @@ class TrainingError(RuntimeError):
 
 
 class ExportError(RuntimeError):
-    """A model could not be converted, or detects other things once it is."""
+    """A model could not be converted, or the converted model gives different detections."""
 
 
 class Interrupted(KeyboardInterrupt):

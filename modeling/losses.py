@@ -1,4 +1,4 @@
-"""Losses, entry by entry, and the ways to average them."""
+"""Unreduced losses on float32 tensors, and `mean_per` to average them over a batch."""
 
 import tensorflow as tf
 
@@ -6,22 +6,23 @@ from modeling.ops import box_bins, boxes as box_ops
 
 
 def focal(logits: tf.Tensor, targets: tf.Tensor, alpha: float, gamma: float) -> tf.Tensor:
-    """-alpha_t (1 - p_t)^gamma log p_t, for targets of 0 and 1 (Lin et al., 2017)."""
-    wrongness = (1 - 2 * targets) * logits  # 1 - p_t is its sigmoid
+    """-alpha_t (1 - p_t)^gamma log p_t per logit; targets are 0 or 1 (Lin et al., 2017)."""
+    error_logits = (1 - 2 * targets) * logits  # 1 - p_t is their sigmoid
     # In logarithms, the gradient stays finite where p_t is 1 and gamma is under 1.
-    modulation = tf.exp(-gamma * tf.nn.softplus(-wrongness))
+    modulation = tf.exp(-gamma * tf.nn.softplus(-error_logits))
     alpha_t = targets * alpha + (1 - targets) * (1 - alpha)
-    return alpha_t * modulation * tf.nn.softplus(wrongness)
+    return alpha_t * modulation * tf.nn.softplus(error_logits)
 
 
 def quality_focal(logits: tf.Tensor, targets: tf.Tensor, gamma: float) -> tf.Tensor:
-    """|y - p|^gamma times the cross-entropy, for targets y from 0 to 1 (Li et al., 2020)."""
+    """|y - p|^gamma times each logit's cross-entropy; targets y are 0 to 1 (Li et al., 2020)."""
     gap = targets - tf.sigmoid(logits)
     modulation = tf.square(gap) if gamma == 2 else (tf.abs(gap) + 1e-12) ** gamma
     return modulation * binary_cross_entropy(logits, targets)
 
 
 def binary_cross_entropy(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The sigmoid cross-entropy per logit, for targets of the same shape from 0 to 1."""
     return tf.nn.softplus(logits) - targets * logits
 
 
@@ -33,17 +34,18 @@ def huber(predicted: tf.Tensor, targets: tf.Tensor, delta: float) -> tf.Tensor:
 
 
 def giou(predicted: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """1 - GIoU, from 0 to 2, for pairs of boxes [..., 4] as y0 x0 y1 x1. Returns [...]."""
     return 1 - box_ops.giou(predicted, targets)
 
 
 def distribution_focal(logits: tf.Tensor, true_deltas: tf.Tensor) -> tf.Tensor:
-    """The cross-entropy of box bins [..., 4, bins], averaged over the four (Li et al., 2020)."""
+    """The mean cross-entropy of bins [..., 4, bins] against deltas [..., 4] (Li et al., 2020)."""
     targets = box_bins.spread(true_deltas, logits.shape[-1])
     return -tf.reduce_mean(tf.reduce_sum(targets * tf.nn.log_softmax(logits), axis=-1), axis=-1)
 
 
 def balancing_weights(targets: tf.Tensor) -> tf.Tensor:
-    """One-hot [batch, n, classes] to [batch, n]: by the inverse root of each class's count.
+    """Weights [batch, n] for one-hot targets [batch, n, classes], as 1 / sqrt(class count).
 
     AP counts every class alike, however few its objects. An image's positives still average 1.
     """
@@ -53,11 +55,11 @@ def balancing_weights(targets: tf.Tensor) -> tf.Tensor:
 
 
 def mean_per(loss: tf.Tensor, where: tf.Tensor, count: tf.Tensor, by: str = "image") -> tf.Tensor:
-    """The sum of `loss` `where` it applies, per true entry of `count`. Each is [batch, n].
+    """Sums `loss` over the mask `where`, and divides by the true entries of the mask `count`.
 
-    By `image`, each image is divided by its own count and the images are averaged, so the result
-    does not depend on how a batch is shared among devices or accumulated. By `replica`, this
-    device's images share one count, plus one, as in the Model Garden's legacy RetinaNet.
+    All three are [batch, n], and the result is a scalar. By `image`, each image has its own count
+    and the images are averaged, so neither devices nor accumulation change the result. By
+    `replica`, a device's images share one count, plus one, as in the legacy RetinaNet.
     """
     sums = tf.reduce_sum(tf.where(where, loss, 0.0), axis=1)
     counts = tf.reduce_sum(tf.cast(count, tf.float32), axis=1)

@@ -37,8 +37,8 @@ def build_parser() -> argparse.ArgumentParser:
     train.epilog = "`detection settings RECIPE` lists every setting with its value and meaning."
     train.add_argument("--config", metavar="RECIPE", help=_RECIPE)
     train.add_argument("--data", metavar="PATH", help=f"{_DATA}; without it, a demo set")
-    train.add_argument("--val_data", metavar="PATH", help="validation data that lies apart")
-    train.add_argument("--model_dir", metavar="RUN", help="the run's folder; one in use resumes")
+    train.add_argument("--val_data", metavar="PATH", help="a separate validation data set")
+    train.add_argument("--model_dir", metavar="RUN", help="the run's folder; an old run resumes")
     train.add_argument("--minutes", type=float, metavar="M", help="train for about this long")
     train.add_argument("--resume_from", metavar="CHECKPOINT", help="a name, step, pattern or best")
     _add_device_and_legacy_flags(train)
@@ -98,7 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
             *flags, action="append", default=[], dest="overrides", metavar="KEY=VALUE", help=meaning
         )
     for each in (train, evaluate, inspect):
-        each.add_argument("--images", metavar="DIR", help="images that lie apart from their labels")
+        each.add_argument("--images", metavar="DIR", help="the images' folder, if it is elsewhere")
         each.add_argument("--format", help="which labels to read, where a folder holds several")
     for each in (evaluate, score, inspect):
         each.add_argument("--json", action="store_true", help="print one JSON object")
@@ -118,7 +118,7 @@ def _add_device_and_legacy_flags(train: argparse.ArgumentParser) -> None:
 
 
 def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
-    """What the flags of `train` come to, ours and the legacy ones."""
+    """The recipe and the overrides that the flags of `train` give, legacy flags included."""
     overrides, recipe = list(args.overrides), args.config
     if args.config_file:
         if not os.path.isfile(args.config_file):

@@ -1,4 +1,4 @@
-"""The processes that train one model together. Alone, all of this does nothing.
+"""The processes that train one model together. With one process, all of this is a no-op.
 
 Every worker runs the same loop. What could differ among them (the clock, signals, files) is
 settled here, by all at the same point of their loops. Only the chief touches the run's folder.
@@ -83,7 +83,7 @@ class Team:
         return json.loads(self._bytes_of(0, json.dumps(value).encode()))
 
     def chiefs_state(self, state: State | None) -> State | None:
-        """So that the other workers need no access to the run's folder."""
+        """The chief's state on every worker, so the others need no access to the run's folder."""
         if self.size == 1 or (values := self.chiefs(state and state.values)) is None:
             return state
         arrays = self._bytes_of(0, safetensors.numpy.save(state.arrays) if state else b"")
@@ -103,7 +103,7 @@ class Team:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Says so when an exchange fails, which is how a worker learns of another's end."""
+        """Reports a failed collective, which is how a worker learns that another has died."""
         try:
             yield
         except Exception as error:

@@ -167,7 +167,7 @@ def _extra(name: str) -> ModuleType:
 
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
-    """The converters chatter on both streams, from C++ too."""
+    """The converters write to stdout and stderr, from C++ too."""
     sys.stderr.flush()
     original = os.dup(2)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(io.StringIO()):

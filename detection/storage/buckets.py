@@ -1,7 +1,7 @@
 """Runs whose folder is a URL, such as `gs://…`, which only `tf.io.gfile` can reach.
 
-Buckets cannot append to, cut or lock a file. So the run works in a local copy, and sends on what
-has changed whenever it saves.
+Buckets cannot append to, truncate or lock a file. So the run works in a local copy, and uploads
+what has changed whenever it saves.
 """
 
 import contextlib
@@ -34,20 +34,20 @@ def fetch(url: str, folder: Path) -> Path:
 class Mirror:
     def __init__(self, url: str, local: Path) -> None:
         self.url, self._local = url.rstrip("/"), local
-        self._in_step: dict[str, tuple[int, int]] = {}  # the local files that the bucket has too
+        self._synced: dict[str, tuple[int, int]] = {}  # the local files that the bucket has too
 
     def pull(self, within: str = "") -> None:
         """Copies the files that are not here yet, and drops those that are gone there."""
         with _reaching(self.url, InputError):
             names = list(self._remote_files(within))
-            for name in self._in_step.keys() - set(names):
+            for name in self._synced.keys() - set(names):
                 (self._local / name).unlink()
-                del self._in_step[name]
+                del self._synced[name]
             for name in names:
                 if not (self._local / name).exists() and not name.endswith(files.PARTIAL):
                     (self._local / name).parent.mkdir(parents=True, exist_ok=True)
                     tf.io.gfile.copy(f"{self.url}/{name}", str(self._local / name))
-                    self._in_step[name] = self._stamp(name)
+                    self._synced[name] = self._stamp(name)
 
     def push(self) -> None:
         """In the order in which they were written, so the bucket is as safe as the folder."""
@@ -56,14 +56,14 @@ class Mirror:
         now = {name: self._stamp(name) for name in names}
         with _reaching(self.url, TrainingError):
             for name in sorted(now, key=now.__getitem__):
-                if self._in_step.get(name) != now[name]:
+                if self._synced.get(name) != now[name]:
                     tf.io.gfile.makedirs(posixpath.dirname(f"{self.url}/{name}"))
                     partial = f"{self.url}/{name}{files.PARTIAL}"
                     tf.io.gfile.copy(str(self._local / name), partial, overwrite=True)
                     tf.io.gfile.rename(partial, f"{self.url}/{name}", overwrite=True)
-            for name in self._in_step.keys() - now.keys():
+            for name in self._synced.keys() - now.keys():
                 tf.io.gfile.remove(f"{self.url}/{name}")
-        self._in_step = now
+        self._synced = now
 
     def _stamp(self, name: str) -> tuple[int, int]:
         status = (self._local / name).stat()

@@ -1,4 +1,4 @@
-"""The heads that look at one region each. They take [batch, regions, side, side, channels]."""
+"""The box and mask heads of the second stage. They take [batch, regions, side, side, channels]."""
 
 import math
 
@@ -44,7 +44,7 @@ class MaskHead(tf_keras.layers.Layer):
     def __init__(self, settings: ConvHead, norm: NormActivation, num_classes: int) -> None:
         super().__init__(name="mask_head")
         self.convs = [_conv(f"conv{index}", settings, norm) for index in range(settings.num_convs)]
-        # The paper's 2 x 2 deconvolution of stride 2: every place yields its four quarters.
+        # The paper's 2 x 2 deconvolution of stride 2: each location yields its four quarters.
         self.upsample = _conv("upsample", settings, norm, size=1, outputs=4)
         self.masks = Conv("masks", num_classes, 1, initializer=layers.normal(0.01))
 

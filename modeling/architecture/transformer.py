@@ -25,8 +25,8 @@ class Dropout:
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         if self._seeds is None or not self._rate:
             return x
-        luck = sampling.uniform(self._seeds, next(self._streams), math.prod(x.shape[1:]))
-        kept = tf.cast(tf.reshape(luck, [-1, *x.shape[1:]]) >= self._rate, x.dtype)
+        noise = sampling.uniform(self._seeds, next(self._streams), math.prod(x.shape[1:]))
+        kept = tf.cast(tf.reshape(noise, [-1, *x.shape[1:]]) >= self._rate, x.dtype)
         return x * kept / (1 - self._rate)
 
 

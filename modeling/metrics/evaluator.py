@@ -12,6 +12,8 @@ Metrics = dict[str, Any]
 
 
 class Evaluator(abc.ABC):
+    """Computes metrics on the host: `reset` once, `update` for each batch, and then `result`."""
+
     @abc.abstractmethod
     def reset(self, truth: Any) -> None:
         """Starts an evaluation. For a detector, `truth` is the split as a COCO dictionary."""
@@ -43,7 +45,7 @@ class Evaluator(abc.ABC):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Of a model on one set."""
+    """The result of evaluating a model on one data set."""
 
     metrics: Metrics
     evaluator: Evaluator | None  # which has seen the whole set

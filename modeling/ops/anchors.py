@@ -10,11 +10,12 @@ from configs.section import resolved
 
 class Anchors(NamedTuple):
     boxes: np.ndarray  # float32 [anchors, 4], y0 x0 y1 x1 in pixels; by level, row, column, shape
-    per_level: list[int]
-    per_location: int
+    per_level: list[int]  # the number of anchors on each level, from the finest
+    per_location: int  # the number of anchor shapes at each location
 
 
 def generate(params: Params, image_size: tuple[int, int]) -> Anchors:
+    """The anchors of `params.anchor` on each pyramid level, for images of (height, width)."""
     settings = params.anchor
     base: float = resolved(settings.anchor_size, "anchor.anchor_size")
     shapes = np.array([  # [shapes, 2], height and width in strides

@@ -1,7 +1,7 @@
-"""Decides which object, if any, each anchor or region is to find.
+"""Assigns each anchor or region to a ground-truth object, or to the background.
 
-`labels` holds boxes [batch, objects, 4], and valid and crowd, bool [batch, objects].
-Matrices are [batch, objects, anchors].
+`labels` is a batch, with `boxes` [batch, objects, 4], and `valid` and `crowd`, bool
+[batch, objects]. Matrices are [batch, objects, anchors].
 """
 
 from typing import NamedTuple
@@ -18,24 +18,24 @@ _RESCUE_CHOICES = 4
 class Matches(NamedTuple):
     """Each is [batch, anchors]. An anchor that is neither positive nor negative is ignored."""
 
-    index: tf.Tensor  # of the object; it means nothing unless the anchor is positive
-    positive: tf.Tensor
-    negative: tf.Tensor
+    index: tf.Tensor  # int32, the matched object; it means nothing unless the anchor is positive
+    positive: tf.Tensor  # bool, whether the anchor has an object
+    negative: tf.Tensor  # bool, whether it is background
 
     def take(self, per_object: tf.Tensor) -> tf.Tensor:
-        """[batch, objects, ...] to [batch, anchors, ...]."""
+        """Gathers each anchor's target, from [batch, objects, ...] to [batch, anchors, ...]."""
         return tf.gather(per_object, self.index, batch_dims=1)
 
 
 def match_by_iou(
-    anchors: tf.Tensor,
+    anchors: tf.Tensor,  # [anchors, 4] or [batch, anchors, 4], y0 x0 y1 x1 in pixels
     labels: Labels,
-    positive_from: float,
-    negative_below: float,
-    negative_from: float = 0.0,
-    rescue: bool = True,
+    positive_from: float,  # the lowest IoU of a positive
+    negative_below: float,  # the IoU that a negative must stay below
+    negative_from: float = 0.0,  # the lowest IoU of a negative
+    rescue: bool = True,  # allow low-quality matches, so that every object gets an anchor
 ) -> Matches:
-    """The rule of Faster R-CNN and RetinaNet. anchors: [anchors, 4] or [batch, anchors, 4]."""
+    """Matches each anchor to the object of the highest IoU, as Faster R-CNN and RetinaNet do."""
     iou, on_crowd = _overlaps(anchors, labels)
     index, best = tf.argmax(iou, axis=1, output_type=tf.int32), tf.reduce_max(iou, axis=1)
     positive = (best >= positive_from) & (best > 0)
@@ -48,8 +48,8 @@ def match_by_iou(
 def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
     """Adaptive training sample selection (Zhang et al., 2020).
 
-    An object's candidates are the anchors of its `top_k` nearest places on each level. Those with
-    their centre in it, and an IoU of at least the candidates' mean plus deviation, are positive.
+    An object's candidates are the anchors of its `top_k` nearest locations on each level. Those
+    centred in it, and an IoU of at least the candidates' mean plus deviation, are positive.
     """
     iou, on_crowd = _overlaps(anchors.boxes, labels)
     y, x = ((anchors.boxes[:, axis] + anchors.boxes[:, axis + 2]) / 2 for axis in (0, 1))
@@ -99,14 +99,14 @@ def _best_claim(claims: tf.Tensor, weight: tf.Tensor, anchors: int) -> tuple[tf.
     return tf.reshape(index, [-1, anchors]), tf.reshape(best, [-1, anchors])
 
 
-def _rescue(matches: Matches, liking: tf.Tensor, valid: tf.Tensor, held: tf.Tensor) -> Matches:
+def _rescue(matches: Matches, quality: tf.Tensor, valid: tf.Tensor, held: tf.Tensor) -> Matches:
     """Gives every object an anchor, so that the small and thin ones train too.
 
-    held: [batch, objects], an anchor that the object has already, or -1. The others get the one
-    they like best; where several like the same one, all but the first go on to their next choice.
+    held: [batch, objects], an anchor that the object has already, or -1. The others get that of
+    the highest `quality`; where several want the same one, all but the first try their next best.
     """
     objects, anchors = valid.shape[1], matches.index.shape[1]
-    choices = tf.math.top_k(liking, min(_RESCUE_CHOICES, liking.shape[-1])).indices
+    choices = tf.math.top_k(quality, min(_RESCUE_CHOICES, quality.shape[-1])).indices
     earlier = tf.range(objects)[:, None] > tf.range(objects)
     for choice in tf.unstack(choices, axis=-1):
         asking = valid & (held < 0)

@@ -9,16 +9,19 @@ _MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps an untrained head's `exp` finite
 
 
 def area(boxes: tf.Tensor) -> tf.Tensor:
+    """The areas [...] of boxes [..., 4]."""
     y0, x0, y1, x1 = tf.unstack(boxes, axis=-1)
     return (y1 - y0) * (x1 - x0)
 
 
 def centre_and_size(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The centres (y, x) and sizes (height, width) of boxes [..., 4], each [..., 2]."""
     low, high = tf.split(boxes, 2, axis=-1)
     return (low + high) / 2, high - low
 
 
 def intersection(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The areas [...] that pairs of boxes [..., 4] share."""
     ay0, ax0, ay1, ax1 = tf.unstack(a, axis=-1)
     by0, bx0, by1, bx1 = tf.unstack(b, axis=-1)
     height = tf.nn.relu(tf.minimum(ay1, by1) - tf.maximum(ay0, by0))
@@ -27,6 +30,7 @@ def intersection(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 
 def iou(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The IoU [...] of pairs of boxes [..., 4]. For all pairs, pass `a[:, None]` and `b`."""
     shared = intersection(a, b)
     return shared / (area(a) + _TINY + area(b) - shared)
 
@@ -41,9 +45,9 @@ def giou(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 
 def on_crowd(boxes: tf.Tensor, objects: tf.Tensor, crowd: tf.Tensor) -> tf.Tensor:
-    """Which boxes [batch, n, 4] lie mostly on, or hold most of, an object that is a crowd.
+    """Which boxes [batch, n, 4] lie mostly on a crowd, or hold most of one: bool [batch, n].
 
-    objects: [batch, objects, 4]; crowd: bool [batch, objects]. Returns bool [batch, n].
+    `objects` is [batch, objects, 4], and `crowd` is bool [batch, objects].
     """
     objects, boxes = objects[:, :, None], tf.expand_dims(boxes, -3)
     mostly = 2 * intersection(objects, boxes) > tf.minimum(area(objects), area(boxes))
@@ -51,7 +55,7 @@ def on_crowd(boxes: tf.Tensor, objects: tf.Tensor, crowd: tf.Tensor) -> tf.Tenso
 
 
 def encode(boxes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
-    """Deltas dy dx dh dw: the centre's shift in anchor sides, and the log of the growth."""
+    """Deltas [..., 4] as dy dx dh dw: the centre's shift in anchor sides, and log size ratios."""
     centre, size = centre_and_size(boxes)
     anchor_centre, anchor_size = centre_and_size(anchors)
     size, anchor_size = tf.maximum(size, 1e-3), tf.maximum(anchor_size, 1e-3)  # padding has none
@@ -59,6 +63,7 @@ def encode(boxes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
 
 
 def decode(deltas: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
+    """The inverse of `encode`: boxes [..., 4] in the anchors' units, from deltas [..., 4]."""
     shift, log_growth = tf.split(deltas, 2, axis=-1)
     anchor_centre, anchor_size = centre_and_size(anchors)
     centre = anchor_centre + shift * anchor_size
@@ -67,5 +72,5 @@ def decode(deltas: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
 
 
 def clip(boxes: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
-    """boxes: [batch, n, 4]; image_size: [batch, 2]."""
+    """Clips boxes [batch, n, 4] to `image_size` [batch, 2], the height and width in pixels."""
     return tf.minimum(tf.nn.relu(boxes), tf.tile(image_size, [1, 2])[:, None])

@@ -15,7 +15,7 @@ def match(cost: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
     without. Returns int32 [batch, columns]: each column's row, or -1.
     """
     _, rows, columns = cost.shape
-    cost = tf.where(tf.math.is_finite(cost), cost, 0.0)  # a step gone wrong must still end
+    cost = tf.where(tf.math.is_finite(cost), cost, 0.0)  # a non-finite step must still end
     valid &= tf.cumsum(tf.cast(valid, tf.int32), axis=1) <= columns
     needed = tf.reduce_max(tf.where(valid, tf.range(rows) + 1, 0))
     prices = tf.zeros_like(cost[:, 0])

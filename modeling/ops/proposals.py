@@ -1,4 +1,4 @@
-"""Picks the regions that the second stage looks at."""
+"""Selects the region proposals for the second stage."""
 
 import tensorflow as tf
 
@@ -16,10 +16,10 @@ def propose(
     settings: RoiProposal,
     training: bool,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The best anchors of each level, regressed, thinned by NMS per level, and ranked together.
+    """The best anchors of each level, regressed, filtered by NMS per level, and ranked together.
 
     logits: [batch, anchors]; deltas: [batch, anchors, 4].
-    Returns boxes [batch, regions, 4], which carry no gradient, and which of them are real.
+    Returns boxes [batch, regions, 4], which carry no gradient, and which of them are not padding.
     """
 
     def setting(name: str) -> float:

@@ -1,4 +1,4 @@
-"""RoIAlign (He et al., 2017) over a feature pyramid, and its counterpart for true masks."""
+"""RoIAlign (He et al., 2017) over a feature pyramid, and its counterpart for ground-truth masks."""
 
 import math
 
@@ -18,16 +18,16 @@ def roi_align(
     levels = sorted(features)
     maps = [features[level] for level in levels]
     channels, count = maps[0].shape[-1], boxes.shape[1]
-    places = [each.shape[1] * each.shape[2] for each in maps]
-    flat = [tf.reshape(x, [-1, n, channels]) for x, n in zip(maps, places, strict=True)]
-    # In half precision, the many gradients that meet at one place would round away.
+    locations = [each.shape[1] * each.shape[2] for each in maps]
+    flat = [tf.reshape(x, [-1, n, channels]) for x, n in zip(maps, locations, strict=True)]
+    # In half precision, the many gradients that meet at one location would round away.
     table = tf.cast(tf.reshape(tf.concat(flat, axis=1), [-1, channels]), tf.float32)
 
     which = level_of(boxes, levels[0], levels[-1]) - levels[0]  # [batch, n]
     stride = tf.gather([2.0**level for level in levels], which)[..., None]
     height, width = (tf.gather([x.shape[axis] for x in maps], which)[..., None] for axis in (1, 2))
-    start = tf.gather([sum(places[:index]) for index in range(len(maps))], which)
-    start += sum(places) * tf.range(tf.shape(boxes)[0])[:, None]
+    start = tf.gather([sum(locations[:index]) for index in range(len(maps))], which)
+    start += sum(locations) * tf.range(tf.shape(boxes)[0])[:, None]
 
     y0, x0, y1, x1 = tf.split(boxes / stride, 4, axis=-1)
     side = size * sampling_ratio
@@ -77,6 +77,6 @@ def _neighbours(
 ) -> list[tuple[tf.Tensor, tf.Tensor]]:
     """Along one axis: the index and weight of the feature before each sample, and of that after."""
     at = tf.minimum(tf.nn.relu(_centres(low, high, count) - 0.5), tf.cast(length - 1, tf.float32))
-    at = tf.where(tf.math.is_nan(at), 0.0, at)  # a step gone wrong is skipped, but must not crash
+    at = tf.where(tf.math.is_nan(at), 0.0, at)  # a non-finite step is skipped, but must not crash
     before, fraction = tf.cast(at, tf.int32), at - tf.floor(at)
     return [(before, 1 - fraction), (tf.minimum(before + 1, length - 1), fraction)]

@@ -28,10 +28,10 @@ def balanced(
     """
     total = matches.positive.shape[1]
     count = min(count, total)
-    luck = uniform(seeds, stream, total)
+    noise = uniform(seeds, stream, total)
     most = max(1, int(count * positive_share))
-    cut = tf.math.top_k(tf.where(matches.positive, luck, -1.0), most).values[:, -1:]
-    rank = tf.where(matches.positive & (luck >= cut), 4.0, tf.where(matches.negative, 2.0, 0.0))
-    priority, drawn = tf.math.top_k(rank + luck, count)
+    cut = tf.math.top_k(tf.where(matches.positive, noise, -1.0), most).values[:, -1:]
+    rank = tf.where(matches.positive & (noise >= cut), 4.0, tf.where(matches.negative, 2.0, 0.0))
+    priority, drawn = tf.math.top_k(rank + noise, count)
     index = tf.gather(matches.index, drawn, batch_dims=1)
     return drawn, Matches(index, priority >= 4, (priority >= 2) & (priority < 4))

@@ -12,7 +12,7 @@ _POINTS = (0, 1, -1, 0.5, -2)  # any will do; small ones lose the fewest digits
 
 
 def pays(x: tf.TensorShape, kernel: tf.TensorShape) -> bool:
-    """With few channels or places, the transforms cost more than they save."""
+    """With few channels or locations, the transforms cost more than they save."""
     fits = x.is_fully_defined() and kernel[:2] == (3, 3)
     return fits and min(kernel[2:]) >= 64 and x[1] * x[2] >= 100
 
