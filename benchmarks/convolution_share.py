@@ -23,11 +23,10 @@ _ROLES = {"Conv2D": (None, 1), "Conv2DBackpropInput": (2, 1), "Conv2DBackpropFil
 
 
 def machine_rate(dtype: str) -> float:
+    # This rate is of the forward pass only; kernel gradients take 1.5 to 2 times as long.
     def rate(side: int, channels: int) -> float:
-        x, kernel = (
-            tf.ones([4, side, side, channels], dtype),
-            tf.ones([3, 3, channels, channels], dtype),
-        )
+        x = tf.ones([4, side, side, channels], dtype)
+        kernel = tf.ones([3, 3, channels, channels], dtype)
         convolve, times = tf.function(lambda x, k: tf.nn.conv2d(x, k, 1, "SAME")), []
         for _ in range(30):
             started = time.monotonic()

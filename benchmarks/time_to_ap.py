@@ -118,6 +118,16 @@ def plot(results: list[Result], title: str, path: Path) -> None:
     axes.figure.savefig(path, dpi=110)  # type: ignore[union-attr]
 
 
+def with_rows(page: str, name: str, results: list[Result]) -> str:
+    """The page with these results in place of its table's rows for the data set `name`."""
+    mark, lines = f"| {name} | ", page.split("\n")
+    old = [index for index, line in enumerate(lines) if line.startswith(mark)]
+    if not old:
+        sys.exit(f"The page has no row that starts with '{mark}'. Add one where the results go.")
+    lines[old[0] : old[-1] + 1] = [f"| {name} {each}" for each in results]
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=PEERS)
@@ -129,38 +139,35 @@ def main() -> None:
     parser.add_argument("--search_seconds", type=float, default=45)
     parser.add_argument("--peer_anchor", type=int, default=16, help="the smallest, in pixels")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for our runs")
-    parser.add_argument("--page", type=Path, help="Markdown, whose table for this data it rewrites")
+    parser.add_argument("--page", type=Path, help="Markdown, whose rows for this data it rewrites")
     args = parser.parse_args()
 
-    results, lines = [], ["| run | seconds | images/s | AP | AP50 | notes |", f"{'|---' * 6}|"]
+    results: list[Result] = []
 
-    def note(result: Result, plotted: bool = True) -> float:
+    def keep(result: Result) -> None:
         print(result, flush=True)
-        lines.append(str(result))
-        results.extend([result] * plotted)
-        return result.ap
+        results.append(result)
 
     def trial(race: Race, model: str, rate: float, batch: int) -> float:
-        return note(race.peer(model, rate, batch, args.search_seconds, "few"), plotted=False)
+        result = race.peer(model, rate, batch, args.search_seconds, "few")
+        print(result, flush=True)
+        return result.ap
 
     with tempfile.TemporaryDirectory() as scratch:
         (work := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         race = Race(args, work)
         for seed in range(args.seeds):
-            note(race.ours(f"{args.seconds / 60:.3g} minutes", seed))
+            keep(race.ours(f"{args.seconds / 60:.3g} minutes", seed))
         for length in args.lengths:
-            note(race.ours(length, 0))
-        pace = f"Our last model predicts in {1000 * race.our_prediction():.0f} ms."
-        print(pace, flush=True)
+            keep(race.ours(length, 0))
+        print(f"Our last model predicts in {1000 * race.our_prediction():.0f} ms.", flush=True)
         for model in PEERS[args.recipe]:
             best = search.climb(partial(trial, race, model))
-            note(race.peer(model, *best, args.peer_seconds, "val"))
+            keep(race.peer(model, *best, args.peer_seconds, "val"))
     if args.page:
         name = args.data.resolve().name
         plot(results, f"{args.recipe} on {name}", args.page.with_name(f"{name}.png"))
-        before, _, after = args.page.read_text("utf-8").split(mark := f"<!-- {name} -->")
-        section = "\n".join(["", f"![AP against time]({name}.png)", "", *lines, "", pace, ""])
-        args.page.write_text(mark.join([before, section, after]), "utf-8")
+        args.page.write_text(with_rows(args.page.read_text("utf-8"), name, results), "utf-8")
 
 
 if __name__ == "__main__":
