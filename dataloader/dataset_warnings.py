@@ -3,13 +3,12 @@
 import hashlib
 import os
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from dataloader import statistics
+from dataloader.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
 _TOO_SMALL = 3  # pixels across, in the model's input
@@ -21,14 +20,12 @@ def across_splits(data: DataSet) -> list[Problem]:
 
 
 def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
-    sides = statistics.object_sides(split, size)
-    rows = np.repeat(np.arange(len(split.records)), [len(each.objects) for each in split.records])
-    problems = []
-    for index in np.flatnonzero(sides < _TOO_SMALL):
-        path = split.records[rows[index]].path
-        message = f"{path}: {sides[index]:.1f} pixels across at {size[1]} x {size[0]}"
-        problems.append(Problem("small_object", path, message))
-    return problems
+    paths = (record.path for record in split.records for _ in record.objects)
+    return [
+        Problem("small_object", path, f"{path}: {side:.1f} pixels across at {size[1]} x {size[0]}")
+        for path, side in zip(paths, statistics.object_sides(split, size), strict=True)
+        if side < _TOO_SMALL
+    ]
 
 
 def _duplicate_boxes(data: DataSet) -> Iterator[Problem]:
@@ -61,12 +58,9 @@ def _similar_classes(data: DataSet) -> Iterator[Problem]:
 
 
 def _shared_images(data: DataSet) -> Iterator[Problem]:
-    by_size: dict[int, list[tuple[str, Path]]] = defaultdict(list)
-    for name, split in data.splits.items() if len(data.splits) > 1 else ():
-        for record in split.records:
-            if not record.stored:
-                by_size[os.path.getsize(record.path)].append((name, record.path))
-    for same_size in by_size.values():
+    splits = data.splits if len(data.splits) > 1 else {}
+    files = ((name, x.path) for name in splits for x in splits[name].records if not x.stored)
+    for same_size in grouped(files, lambda file: os.path.getsize(file[1])).values():
         if len({name for name, _ in same_size}) > 1:  # only these can be equal, so read no others
             first: dict[bytes, tuple[str, Path]] = {}
             for name, path in same_size:

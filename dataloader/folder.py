@@ -6,14 +6,15 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar
 
 from configs.errors import InputError, blaming, some_of
 from dataloader import images
 from dataloader.records import Record
 
+T = TypeVar("T")
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -21,9 +22,17 @@ _SPLIT_WORDS = {
 }
 
 
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    """The items by their key, in order. A key that none has gives an empty list."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 @functools.lru_cache(maxsize=256)
 def split_named(*names: str) -> str | None:
-    """The last split that these names speak of: `instances_val2017` is `val`."""
+    """The last split that these names mention: `instances_val2017` is `val`."""
     words = re.findall(r"[a-z]+", " ".join(names).lower())
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
 
@@ -34,7 +43,7 @@ def split_of_folder(path: Path) -> str | None:
 
 
 def files_under(root: Path) -> Iterator[Path]:
-    """Every file in a fixed order, but for hidden ones, archive litter and our own run folders."""
+    """Every file in a fixed order, but for hidden ones, macOS metadata and our run folders."""
     visited = set()
     for parent, folders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
@@ -60,9 +69,7 @@ def read_json(path: Path) -> Any:
 
 def one_per_split(files: list[Path], folder: "Folder") -> dict[str, Path]:
     """For formats that keep all the labels of a split in one file."""
-    by_split = defaultdict(list)
-    for path in files:
-        by_split[folder.split_of(path) or "train"].append(path)
+    by_split = grouped(files, folder.split_of)
     for name, paths in by_split.items():
         if len(paths) > 1:
             advice = "Choose by giving the files to --data and --val_data."
@@ -85,9 +92,7 @@ class Folder:
 
     def files(self, *suffixes: str) -> list[Path]:
         """Those with one of these endings; with none given, all."""
-        if not suffixes:
-            return self._files
-        return [path for path in self._files if path.name.lower().endswith(suffixes)]
+        return [path for path in self._files if path.name.lower().endswith(suffixes or "")]
 
     def around(self, *suffixes: str) -> "Folder":
         """The whole folder, where only one file was named and it has one of these endings."""
@@ -99,15 +104,12 @@ class Folder:
 
     def by_split(self, records: list[Record]) -> dict[str, list[Record]]:
         """For formats with a label file per image: by the folders that those lie in."""
-        splits = defaultdict(list)
-        for record in records:
-            splits[self.split_of(record.label_file.parent) or "train"].append(record)
-        return splits
+        return grouped(records, lambda record: self.split_of(record.label_file.parent))
 
-    def split_of(self, path: Path) -> str | None:
+    def split_of(self, path: Path) -> str:
         # Above the root, a name counts only if it is nothing but a split's, as in `valid/a.json`.
         above = _SPLIT_WORDS.get(self.root.name.lower()) if self.path.is_file() else None
-        return split_named(*path.relative_to(self.root).parts) or above
+        return split_named(*path.relative_to(self.root).parts) or above or "train"
 
     def image(self, name: str, label_file: Path, any_suffix: bool = False) -> Path | None:
         """The image that a label file means by `name`, which may be a path on another machine."""
@@ -125,8 +127,9 @@ class Folder:
             return candidates[0] if candidates else None
 
         def fit(path: Path) -> tuple[int, ...]:
-            shared_tail = _common_length(path.parts[::-1], written[::-1])
-            shared_head = _common_length(path.parts, label_file.parts)
+            # Given tuples, `commonprefix` compares whole parts, not characters.
+            pairs = [path.parts[::-1], written[::-1]], [path.parts, label_file.parts]
+            shared_tail, shared_head = (len(each) for each in map(os.path.commonprefix, pairs))
             same_split = split is not None and split_of_folder(path) == split
             # VOC keeps a PNG of class colours under each photograph's name.
             is_photograph = not path.parent.name.startswith("Segmentation")
@@ -144,26 +147,15 @@ class Folder:
 
     @functools.cached_property
     def _images_by_stem(self) -> dict[str, list[Path]]:
+        def by_stem(paths: Iterable[Path]) -> dict[str, list[Path]]:
+            found = (path for path in paths if path.suffix.lower() in images.SUFFIXES)
+            return grouped(found, lambda path: _key(path.stem))
+
         if self.images_dir:
-            found = _images(files_under(self.images_dir))
-        else:
-            found = _images(files_under(self.root) if self.path.is_file() else self._files)
-            if not found and self.root.name.lower() in ("annotations", "labels"):
-                found = _images(files_under(self.root.parent))
-        by_stem = defaultdict(list)
-        for path in found:
-            by_stem[_key(path.stem)].append(path)
-        return by_stem
-
-
-def _images(paths: Iterable[Path]) -> list[Path]:
-    return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
-
-
-def _common_length(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    """The number of leading parts that two paths share."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+            return by_stem(files_under(self.images_dir))
+        within = by_stem(files_under(self.root) if self.path.is_file() else self._files)
+        may_lie_beside = not within and self.root.name.lower() in ("annotations", "labels")
+        return by_stem(files_under(self.root.parent)) if may_lie_beside else within
 
 
 def _key(name: str) -> str:

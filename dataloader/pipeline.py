@@ -15,9 +15,7 @@ from configs.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 Batch = dict[str, tf.Tensor]
-Share: TypeAlias = (
-    tf.distribute.InputContext | None
-)  # says which part of each batch is this worker's
+Share: TypeAlias = tf.distribute.InputContext | None  # this worker's part of each batch
 
 
 class Examples(abc.ABC):
@@ -67,8 +65,7 @@ class Pipeline:
     """
 
     def __init__(self, examples: Examples, seed: int = 0, plain_from: float = math.inf) -> None:
-        self.examples = examples
-        self._seed, self._plain_from = seed, plain_from
+        self.examples, self._seed, self._plain_from = examples, seed, plain_from
         factors = examples.repeat_factors()
         self._ends = np.cumsum(np.ones(len(examples)) if factors is None else factors)
         self._order = functools.lru_cache(maxsize=2)(self._shuffled)
@@ -109,10 +106,9 @@ class Pipeline:
         count = len(self.examples)
 
         def example(row: int) -> Arrays:
-            return self.examples.load(min(row, count - 1), None) | {
-                "row": np.array(row if row < count else -1, np.int32),
-                "seed": np.array([0, row], np.int32),
-            }
+            number = np.array(row if row < count else -1, np.int32)
+            added = {"row": number, "seed": np.array([0, row], np.int32)}
+            return self.examples.load(min(row, count - 1), None) | added
 
         padded = count + -count % batch_size
         return self._batches(tf.data.Dataset.range(padded), example, batch_size, share)

@@ -1,11 +1,11 @@
 """The kinds of fault that a data set can have, and what is done and said about each."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from configs.errors import InputError
 from configs.messages import log
+from dataloader.folder import grouped
 from dataloader.records import DataSet, Problem
 
 # Past this share of the images or objects, the cause is the data's layout and not a stray file.
@@ -22,61 +22,41 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "missing_image": Kind(
-        "Missing images skipped", "Restore them, or name their folder with --images.", "image"
-    ),
+    "missing_image": Kind("Missing images skipped",
+        "Restore them, or name their folder with --images.", "image"),
     "unreadable_image": Kind("Unreadable images skipped", "Replace them.", "image"),
-    "missing_labels": Kind(
-        "Listed images without labels skipped", "Add their label files.", "image"
-    ),
-    "rotated_image": Kind(
-        "Images skipped whose labels contradict their EXIF rotation",
-        "Strip the EXIF orientation, or label them as displayed.",
-        "image",
-    ),
+    "missing_labels": Kind("Listed images without labels skipped",
+        "Add their label files.", "image"),
+    "rotated_image": Kind("Images skipped whose labels contradict their EXIF rotation",
+        "Strip the EXIF orientation, or label them as displayed.", "image"),
     "mask_size": Kind("Images skipped whose masks have another size", _EXPORT_AGAIN, "image"),
-    "wrong_size": Kind(
-        "Images of another size than their labels say",
-        "Boxes are taken as written; if the images were resized, scale the labels too.",
-    ),
-    "unknown_id": Kind(
-        "Objects of an undeclared image or category dropped", _EXPORT_AGAIN, "object"
-    ),
-    "degenerate_box": Kind(
-        "Boxes with no area in the image dropped", "Correct or delete them.", "object"
-    ),
+    "wrong_size": Kind("Images of another size than their labels say",
+        "Boxes are taken as written; if the images were resized, scale the labels too."),
+    "unknown_id": Kind("Objects of an undeclared image or category dropped",
+        _EXPORT_AGAIN, "object"),
+    "degenerate_box": Kind("Boxes with no area in the image dropped",
+        "Correct or delete them.", "object"),
     "swapped_corners": Kind("Boxes with swapped corners put right", "Correct them."),
     "box_past_edge": Kind("Boxes clipped to the image", "Correct them."),
     "missing_mask": Kind("Objects with a box but no mask", "Outline them, to train masks on them."),
     "unsupported_shape": Kind("Points and lines dropped", "Draw boxes or polygons.", "object"),
     "duplicate_box": Kind("Boxes that repeat another of their class", "Delete them."),
-    "image_in_two_splits": Kind(
-        "Images that are in two splits", "Keep each in one, or the metrics will flatter the model."
-    ),
-    "similar_classes": Kind(
-        "Classes whose names differ only in case or spacing",
-        "If they are one, merge them with input.classes.",
-        is_fault=False,
-    ),
-    "absent_class": Kind(
-        "Classes absent from a split", "Label more of them, or split anew.", is_fault=False
-    ),
-    "small_object": Kind(
-        "Objects too small for the input size",
-        "Raise input.output_size, or cut the images into tiles.",
-        is_fault=False,
-    ),
-}
+    "image_in_two_splits": Kind("Images that are in two splits",
+        "Keep each in one, or the metrics will flatter the model."),
+    "similar_classes": Kind("Classes whose names differ only in case or spacing",
+        "If they are one, merge them with input.classes.", is_fault=False),
+    "absent_class": Kind("Classes absent from a split",
+        "Label more of them, or split anew.", is_fault=False),
+    "small_object": Kind("Objects too small for the input size",
+        "Raise input.output_size, or cut the images into tiles.", is_fault=False),
+}  # fmt: skip
 
 
 def summarise(problems: Iterable[Problem]) -> list[str]:
     """One line per kind, with its count, an example and the remedy."""
-    by_kind = defaultdict(list)
-    for problem in problems:
-        by_kind[problem.kind].append(problem)
     return [
         f"{KINDS[kind].outcome}: {len(each)} (such as {each[0].message}). " + KINDS[kind].remedy
-        for kind, each in by_kind.items()
+        for kind, each in grouped(problems, lambda problem: problem.kind).items()
     ]
 
 

@@ -13,9 +13,7 @@ _SMALL_OBJECT = 8  # pixels across that all but a tenth of the objects are to ha
 
 def image_sizes(split: Split) -> np.ndarray:
     """[images, 2], height and width."""
-    return np.array([(record.height, record.width) for record in split.records], float).reshape(
-        -1, 2
-    )
+    return np.array([(each.height, each.width) for each in split.records], float).reshape(-1, 2)
 
 
 def object_sides(split: Split, size: tuple[int, int] | np.ndarray | None = None) -> np.ndarray:

@@ -30,8 +30,7 @@ def _has_box_columns(path: Path) -> bool:
 
 
 def _records(path: Path, folder: Folder) -> list[Record]:
-    sizes: dict[str, tuple[int, int]] = {}
-    objects: dict[str, list[Object]] = {}
+    found: dict[str, tuple[int, int, list[Object]]] = {}  # each image's height, width and objects
     for where, row in _rows(path):
         if not (name := row["filename"]):
             raise InputError(f"{where} has no filename. Fill it in, or delete the row.")
@@ -39,17 +38,16 @@ def _records(path: Path, folder: Folder) -> list[Record]:
         if height % 1 or width % 1:
             advice = "Save numbers without thousands marks."
             raise InputError(f"{where}: the size is not whole. {advice}")
-        sizes.setdefault(name, (int(height), int(width)))
-        objects.setdefault(name, [])
+        *_, objects = found.setdefault(name, (int(height), int(width), []))
         if row["class"] or any(row[key] for key in _CORNERS):
             y0, x0, y1, x1 = (_number(row, key, where) for key in _CORNERS)
             if not row["class"]:
                 raise InputError(f"{where} has a box but no class. Fill it in.")
-            objects[name].append(Object(row["class"], (y0, x0, y1, x1)))
+            objects.append(Object(row["class"], (y0, x0, y1, x1)))
     records = []
-    for name, listed in objects.items():
+    for name, (height, width, objects) in found.items():
         image = folder.image(name, path) or path.parent / name
-        records.append(Record(image.stem, image, *sizes[name], tuple(listed), path))
+        records.append(Record(image.stem, image, height, width, tuple(objects), path))
     return records
 
 

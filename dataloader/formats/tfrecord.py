@@ -1,14 +1,13 @@
 """TFRecord files of `tf.train.Example`, in the schema of the Model Garden's `TfExampleDecoder`.
 
 An index gives each record's labels and where it lies. Its image and masks are read from there when
-they are needed, so the order can be any, and a resumed run reads nothing that it has had.
+they are needed, so any order works, and a resumed run rereads nothing.
 TensorFlow is imported only once such files are met.
 """
 
 import functools
 import io
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from PIL import ExifTags, Image
 
 from configs.errors import InputError, blaming
 from dataloader import images, masks, tfrecord_index
-from dataloader.folder import Folder, split_named
+from dataloader.folder import Folder, grouped, split_named
 from dataloader.records import DataSet, Id, Object, Record, Split, plain_id
 from dataloader.tfrecord_index import ADVICE
 
@@ -47,11 +46,8 @@ class _Stored:
 
 
 def read(folder: Folder) -> DataSet | None:
-    by_split = defaultdict(list)
-    for path in folder.files():
-        if _NAME.search(path.name):
-            by_split[folder.split_of(path) or "train"].append(str(path))
-    splits = {name: _split(files) for name, files in by_split.items()}
+    by_split = grouped((x for x in folder.files() if _NAME.search(x.name)), folder.split_of)
+    splits = {name: _split(list(map(str, files))) for name, files in by_split.items()}
     return DataSet("tfrecord", splits) if splits else None
 
 
@@ -127,10 +123,9 @@ def _record(features: Any, stored: _Stored, ids: dict[str, Id]) -> Record:
         box = y0 * height, x0 * width, y1 * height, x1 * width
         objects.append(Object(name, box, bool(crowd), mask, area))
     source_id = b"".join(features["image/source_id"].bytes_list.value).decode()
-    file = Path(stored.file)
-    name = file / (source_id or f"byte {stored.offset}")
+    name = Path(stored.file, source_id or f"byte {stored.offset}")
     id_ = plain_id(source_id or str(name))
-    return Record(id_, name, height, width, tuple(objects), file, stored)
+    return Record(id_, name, height, width, tuple(objects), Path(stored.file), stored)
 
 
 def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, Any]]:
@@ -151,8 +146,10 @@ def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, 
     if any(each.mask for each in objects):
         empty = np.zeros(size, np.uint8)
         drawn = (masks.decode(each.mask, *size) if each.mask else empty for each in objects)
-        pngs = [cv2.imencode(".png", each)[1].tobytes() for each in drawn]
-        features["image/object/mask"] = "bytes", pngs
+        features["image/object/mask"] = (
+            "bytes",
+            [cv2.imencode(".png", x)[1].tobytes() for x in drawn],
+        )
     return {key: value for key, value in features.items() if len(value[1])}
 
 

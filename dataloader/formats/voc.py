@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from configs import limits
 from configs.errors import InputError, blaming
-from dataloader.folder import Folder, read_lines, split_named
+from dataloader.folder import Folder, grouped, read_lines, split_named
 from dataloader.records import DataSet, Object, Problem, Record
 
 
@@ -16,9 +16,8 @@ def read(folder: Folder) -> DataSet | None:
     records = [each for path in folder.files(".xml") if (each := _record(path, folder))]
     if not records:
         return None
-    problems: list[Problem] = []
-    splits = _by_list(records, folder, problems) or folder.by_split(records)
-    return DataSet.of("voc", splits, problems)
+    listed, problems = _by_list(records, folder)
+    return DataSet.of("voc", listed or folder.by_split(records), problems)
 
 
 class _Builder(ElementTree.TreeBuilder):
@@ -46,10 +45,10 @@ def _record(path: Path, folder: Folder) -> Record | None:
     if root.tag != "annotation":
         return None
     # Files get renamed in pairs, which leaves `filename` stale: the XML's own name comes first.
-    written = (root.findtext("filename") or "").strip()
+    written = root.findtext("filename", "").strip()
     image = folder.image(path.stem, path, any_suffix=True) or folder.image(written, path)
     image = image or path.with_suffix(Path(written).suffix or ".jpg")
-    sides = ((root.findtext(f"size/{side}") or "").strip() for side in ("height", "width"))
+    sides = (root.findtext(f"size/{side}", "").strip() for side in ("height", "width"))
     # Anything but a whole number is taken as unknown, since the image's real size is what counts.
     height, width = (int(side) if side.isdecimal() else 0 for side in sides)
     objects = tuple(_object(element, path) for element in root.findall("object"))
@@ -57,25 +56,22 @@ def _record(path: Path, folder: Folder) -> Record | None:
 
 
 def _object(element: ElementTree.Element, path: Path) -> Object:
-    name = (element.findtext("name") or "").strip()
-    if not name:
+    if not (name := element.findtext("name", "").strip()):
         raise InputError(f"{path}: an <object> has no <name>. Name its class.")
     y0, x0, y1, x1 = (_corner(element, tag, path) for tag in ("ymin", "xmin", "ymax", "xmax"))
-    difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
+    difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
     return Object(name, (y0, x0, y1, x1), crowd=difficult)
 
 
 def _corner(element: ElementTree.Element, tag: str, path: Path) -> float:
-    text = element.findtext(f"bndbox/{tag}") or ""
+    text = element.findtext(f"bndbox/{tag}", "")
     with blaming(f"{path}: <{tag}>", "Write a number, like 12 or 12.5.", ValueError):
         if not math.isfinite(value := float(text)):
             raise ValueError(f"{text} is not finite")
     return value
 
 
-def _by_list(
-    records: list[Record], folder: Folder, problems: list[Problem]
-) -> dict[str, list[Record]]:
+def _by_list(records: list[Record], folder: Folder) -> tuple[dict[str, Any], list[Problem]]:
     """The official lists, of each data set under the folder. `trainval` serves without `train`."""
     lists = {
         path: split
@@ -85,25 +81,16 @@ def _by_list(
         and (split := split_named(path.stem))
         and not (path.stem == "trainval" and path.with_stem("train").exists())
     }
-    by_stem = defaultdict(list)
-    for record in records:
-        by_stem[record.label_file.stem].append(record)
-    splits = defaultdict(list)
+    by_stem = grouped(records, lambda record: record.label_file.stem)
+    splits, problems = defaultdict(list), []
     for path, split in lists.items():
         home = path.parents[2 if path.parent.name.lower() == "main" else 1]
-        stems = _lines(path)
-        if path.stem == "trainval" and path.with_stem("val").exists():
-            held_out = set(_lines(path.with_stem("val")))
-            stems = [stem for stem in stems if stem not in held_out]
-        for stem in stems:
-            named = by_stem.get(stem) or by_stem.get(Path(stem).stem, [])
-            here = [record for record in named if home in record.label_file.parents]
-            if here:
+        stems, val = dict.fromkeys(read_lines(path)), path.with_stem("val")
+        held_out = set(read_lines(val) if path.stem == "trainval" and val.exists() else [])
+        for stem in (each for each in stems if each and each not in held_out):
+            named = by_stem[stem] or by_stem[Path(stem).stem]
+            if here := [record for record in named if home in record.label_file.parents]:
                 splits[split].append(here[0])
             else:
                 problems.append(Problem("missing_labels", path, f"{path}: no XML for '{stem}'"))
-    return splits
-
-
-def _lines(path: Path) -> list[str]:
-    return list(dict.fromkeys(filter(None, read_lines(path))))
+    return splits, problems

@@ -7,10 +7,8 @@ The classes and splits come from Ultralytics' `data.yaml`, from Darknet's `obj.n
 import contextlib
 import math
 import re
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
@@ -18,12 +16,11 @@ import yaml
 from configs import yaml_text
 from configs.errors import InputError, blaming, some_of
 from dataloader import images, masks
-from dataloader.folder import Folder, files_under, read_lines, split_named, split_of_folder
+from dataloader.folder import Folder, files_under, grouped, read_lines, split_named, split_of_folder
 from dataloader.records import DataSet, Object, Problem, Record, Split
 
 
-@dataclass(frozen=True)
-class _Config:
+class _Config(NamedTuple):
     file: Path
     names: dict[int, str]
     sources: dict[str, list[str]]  # by split: folders of images, and files that list images
@@ -39,12 +36,7 @@ def read(folder: Folder) -> DataSet | None:
         split: [image for source in sources for image in _images(source, config, folder)]
         for split, sources in config.sources.items()
     }
-    if not paths:
-        paths = defaultdict(list)
-        for image in folder.images():
-            label = labels.of(image, None) or image
-            inside = folder.root in label.parents
-            paths[(folder.split_of(label.parent) if inside else None) or "train"].append(image)
+    paths = paths or grouped(folder.images(), labels.split_of)
 
     splits, problems = {}, list[Problem]()
     ids: dict[str, int | str] = {name: number for number, name in config.names.items()}
@@ -129,22 +121,22 @@ def _images(source: str, config: _Config, folder: Folder) -> list[Path]:
     if path.is_dir():
         return [each for each in files_under(path) if each.suffix.lower() in images.SUFFIXES]
     near = [] if folder.images_dir else [path.parent, *bases]
-    return [
-        _locate(line, *near) or folder.image(line, path) or path.parent / line
-        for line in dict.fromkeys(filter(None, read_lines(path)))
-    ]
+    lines = dict.fromkeys(filter(None, read_lines(path)))
+    return [_locate(x, *near) or folder.image(x, path) or path.parent / x for x in lines]
 
 
 class _Labels:
     """Finds each image's label file."""
 
     def __init__(self, folder: Folder, root: Path) -> None:
-        self._apart = folder.images_dir is not None
-        self._by_stem = defaultdict(list)
-        self.used: set[Path] = set()
-        for path in files_under(root):
-            if path.suffix.lower() == ".txt" and path.name != "classes.txt":
-                self._by_stem[path.stem].append(path)
+        self._folder, self.used = folder, set[Path]()
+        texts = (path for path in files_under(root) if path.suffix.lower() == ".txt")
+        self._by_stem = grouped((x for x in texts if x.name != "classes.txt"), lambda x: x.stem)
+
+    def split_of(self, image: Path) -> str:
+        label = self.of(image, None) or image
+        inside = self._folder.root in label.parents
+        return self._folder.split_of(label.parent) if inside else "train"
 
     def of(self, image: Path, split: str | None) -> Path | None:
         # Ultralytics' rule: the last `images` in the path becomes `labels`.
@@ -155,7 +147,7 @@ class _Labels:
             split = split or split_of_folder(image)
             namesakes = self._by_stem[image.stem]
             found = [p for p in namesakes if split_of_folder(p) in (split, None)]
-            found = found or (namesakes if self._apart and len(namesakes) == 1 else [])
+            found = found or (namesakes if self._folder.images_dir and len(namesakes) == 1 else [])
         self.used.update(path.resolve() for path in found[:1])
         return found[0] if found else None
 
@@ -174,9 +166,10 @@ def _record(image: Path, label: Path | None, config: _Config, problems: list[Pro
     for number, line in enumerate(read_lines(label) if label else [], start=1):
         if not line:
             continue
-        kind, values = _row(line, f"{label}, line {number}", config.has_keypoints)
+        where = f"{label}, line {number}"
+        kind, values = _row(line, where, config.has_keypoints)
         if kind not in config.names:
-            message = f"{label}, line {number}: class {kind} is not in {config.file.name}"
+            message = f"{where}: class {kind} is not in {config.file.name}"
             problems.append(Problem("unknown_id", label or image, message))
             continue
         points, mask = np.reshape(values, (-1, 2)) * (width, height), None
