@@ -75,10 +75,10 @@ class RoiProposal(Section):
         0.0, "The minimum side of a training proposal, in pixels."
     )
     test_rpn_pre_nms_top_k: Count | Auto = setting(
-        1000, "The pre-NMS test proposal count per level."
+        1000, "The number of proposals per level before NMS at test time."
     )
     test_rpn_post_nms_top_k: Count | Auto = setting(
-        1000, "The post-NMS test proposal count per image."
+        1000, "The number of proposals per image after NMS at test time."
     )
     test_rpn_nms_threshold: Fraction = setting(0.7, "The RPN's NMS IoU threshold at test time.")
     test_rpn_score_threshold: Fraction = setting(0.0, "The minimum RPN objectness at test time.")

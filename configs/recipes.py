@@ -15,7 +15,7 @@ from configs.legacy import Tree
 _KEY = r"[A-Za-z_][\w.]*\s*"
 SHIPPED = Path(__file__).parent
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
-_WHOLE_VALUES = ("classes", "more_val", "backbone_options")
+_WHOLE_VALUES = {"classes", "more_val", "backbone_options"}
 
 
 def shipped_recipes() -> list[str]:
@@ -37,12 +37,10 @@ def read(recipe: str | os.PathLike[str] | Tree, overrides: Iterable[str] = ()) -
 
 
 def merge(base: Tree, top: Tree) -> Tree:
-    merged = dict(base)
-    for key, value in top.items():
-        below = base.get(key)
-        if isinstance(below, dict) and key not in _WHOLE_VALUES and isinstance(value, dict):
-            value = merge(below, value)
-        merged[key] = value
+    merged = base | top
+    for key in (base.keys() & top.keys()) - _WHOLE_VALUES:
+        if isinstance(base[key], dict) and isinstance(top[key], dict):
+            merged[key] = merge(base[key], top[key])
     return merged
 
 

@@ -191,8 +191,7 @@ class NormActivation(Section):
 class ResNet(Section):
     resnet_depth: Literal[10, 18, 34, 50, 101, 152, 200] = setting(50, "The ResNet's depth.")
     flavor: Literal["legacy", "timm"] | Auto = setting(
-        "auto",
-        "The variant of pooling, shortcut and batch norm epsilon; `auto` suits the weights.",
+        "auto", "The variant of pooling, shortcut and batch norm epsilon; `auto` suits the weights."
     )
 
 
@@ -223,7 +222,7 @@ class Params(Section):
         "retinanet", "The model: retinanet, mask_rcnn, detr, `module:Class` or `file.py:Class`."
     )
     seed: Annotated[Natural, Field(lt=2**32)] = setting(
-        0, "The random seed of the initial weights, the data order and the augmentation."
+        0, "The seed of the initial weights, the data order and the augmentation."
     )
     model_dir: str = setting("", "The run's folder; empty makes a new one under `runs/`.")
     strategy_type: Literal[

@@ -118,9 +118,7 @@ class Train(Section):
         64, "The global batch size; `auto` suits the devices, and scales the learning rate too."
     )
     accumulate_steps: Count = setting(1, "The number of batches accumulated into each update.")
-    winograd: bool = setting(
-        True, "Train 3 x 3 convolutions by Winograd's faster algorithm, on a CPU in float32."
-    )
+    winograd: bool = setting(True, "Train with Winograd convolutions on a CPU in float32.")
     iterations_per_loop: Count | Auto = setting(
         "auto", "The most steps per call from Python; `auto` is 100 on accelerators, 1 on a CPU."
     )
@@ -184,9 +182,7 @@ class Eval(Section):
     eval_timeout: NonNegative | None = setting(
         None, "The seconds that `--mode eval` waits for a new checkpoint; null waits for ever."
     )
-    at_start: bool = setting(
-        False, "Also evaluate before the first step, and keep that model if no later one is better."
-    )
+    at_start: bool = setting(False, "Also evaluate the initial model, which may stay the best.")
     train_samples: Natural = setting(0, "Evaluate this many training images, as `train_sample`.")
     loss: bool = setting(False, "Also compute the losses during evaluation.")
     keep_best: tuple[Best, ...] = setting(

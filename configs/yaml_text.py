@@ -1,4 +1,4 @@
-"""YAML as users expect it: `1e-4` is a number, `off` is a word, and a key stands once."""
+"""YAML as users expect it: `1e-4` is a number, `off` is a word, and no key may repeat."""
 
 import math
 import re

@@ -11,15 +11,12 @@ def refuse_shadowed_packages() -> None:
     """Our inner packages have common names, and a user's own module of such a name comes first."""
     home = Path(__file__).resolve().parents[1]
     for name in _INNER_PACKAGES:
-        spec = importlib.util.find_spec(name)
-        if spec is None:
+        if (spec := importlib.util.find_spec(name)) is None:
             continue
         found = Path(spec.origin or next(iter(spec.submodule_search_locations or [name])))
         if found.resolve() != home / name / "__init__.py":
-            raise ImportError(
-                f"{found} hides the package '{name}' that detection is made of. Rename it, or move "
-                "it out of the folder of your script."
-            )
+            fault = f"{found} hides the package '{name}' that detection is made of."
+            raise ImportError(f"{fault} Rename it, or move it out of the folder of your script.")
 
 
 def configure_libraries() -> None:

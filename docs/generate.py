@@ -93,15 +93,15 @@ def _settings_rows(schema: type[Params]) -> Iterator[str]:
 
 def api_page() -> str:
     names = {heading: listed.split() for heading, (_, listed) in _HEADINGS.items()}
-    names[_OTHER_NAMES] += sorted(set(detection.__all__).difference(*names.values()))
+    names[_OTHER_NAMES] += sorted(set(_public()).difference(*names.values()))
     contents, parts = ["| section | names |", "|---|---|"], []
     for heading, (opening, _) in _HEADINGS.items():
-        public = [name for name in names[heading] if name in detection.__all__]
+        public = [name for name in names[heading] if name in _public()]
         link = f"[{heading}](#{heading.lower().replace(' ', '-')})"
         contents.append(_row(link, ", ".join(f"`{name}`" for name in public)))
         parts += [f"## {heading}", opening]
         for name in public:
-            parts += [f"### `{name}`", *_entry(name, getattr(detection, name), _home_of(name))]
+            parts += [f"### `{name}`", *_entry(name, getattr(detection, name), _public()[name])]
     return "\n\n".join(filter(None, [_API_OPENING, "\n".join(contents), *parts])) + "\n"
 
 
@@ -143,11 +143,12 @@ def _defined_in(module: str) -> dict[str, _Definition]:
     return _definitions(ast.parse(source).body, source.splitlines())
 
 
-def _home_of(name: str) -> str:
-    """The module that the stub imports a public name from."""
+@functools.cache
+def _public() -> dict[str, str]:
+    """Each public name, and the module that the stub imports it from."""
     stub = ast.parse(Path(detection.__file__).with_suffix(".pyi").read_bytes())
     imports = (node for node in stub.body if isinstance(node, ast.ImportFrom))
-    return next(str(node.module) for node in imports if name in (x.name for x in node.names))
+    return {alias.name: str(node.module) for node in imports for alias in node.names}
 
 
 def _entry(title: str, value: object, module: str) -> Iterator[str]:
@@ -172,7 +173,7 @@ def _entry(title: str, value: object, module: str) -> Iterator[str]:
 
 def _class_entry(title: str, kind: type) -> Iterator[str]:
     """What a public base class has is described there. What a private one has is described here."""
-    public = [getattr(detection, name) for name in detection.__all__]
+    public = [getattr(detection, name) for name in _public()]
     ours = [each for each in kind.__mro__ if _is_ours(each)]
     own = [kind, *itertools.takewhile(lambda each: each not in public, ours[1:])]
     base = kind.__mro__[len(own)]

@@ -13,8 +13,7 @@ from configs.training import LearningRate
 
 class Schedule(tf_keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, total_steps: int | str, settings: LearningRate) -> None:
-        self._total_steps = total_steps
-        self._settings = settings
+        self._total_steps, self._settings = total_steps, settings
         self.factor = 1.0  # read when a step is traced; unfreezing at a new rate changes it
 
     def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
@@ -53,5 +52,4 @@ class Schedule(tf_keras.optimizers.schedules.LearningRateSchedule):
         )
 
 
-def learning_rate_generator(total_steps: int | str, settings: LearningRate) -> Schedule:
-    return Schedule(total_steps, settings)
+learning_rate_generator = Schedule  # the Model Garden's name for it

@@ -67,9 +67,8 @@ def build_parser() -> argparse.ArgumentParser:
     meaning = "the lowest confidence to keep; by default the model's own threshold"
     predict.add_argument("--min_score", type=float, metavar="S", help=meaning)
     meaning = "predict on overlapping tiles, by default as large as the training images"
-    predict.add_argument(
-        "--tile", nargs="?", type=int, const=True, default=False, metavar="SIDE", help=meaning
-    )
+    optional_side: dict[str, Any] = {"nargs": "?", "type": int, "const": True, "default": False}
+    predict.add_argument("--tile", metavar="SIDE", help=meaning, **optional_side)
     export.add_argument("--format", required=True, choices=["saved_model", "litert", "onnx"])
     export.add_argument("--out", required=True, metavar="PATH")
     precisions = ["float32", "float16", "int8"]

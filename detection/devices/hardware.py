@@ -12,6 +12,7 @@ import tensorflow as tf
 from configs.errors import InputError
 from configs.schema import Params, StrategyConfig
 
+_DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _LEAST_STEPS_AN_EPOCH, _MOST_RATE_FACTOR = 2, 50, 2.0
 
 
@@ -60,12 +61,12 @@ def is_fast(precision: str, gpus: list[tf.config.PhysicalDevice] | None = None) 
 
 
 def build_strategy(params: Params) -> tf.distribute.Strategy:
-    """For resolved settings."""
+    """Builds the distribution strategy that resolved settings name."""
     kind, config = params.strategy_type, params.strategy_config
     if kind == "tpu":
         return _tpu_strategy(config.tpu or "local")
     gpus = _gpus(config)
-    # Once TensorFlow has started, its devices are fixed; the count below tells whether they do.
+    # Once TensorFlow has started, its devices are fixed; the check below says if they suffice.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices(gpus, "GPU")
         if config.cpu_replicas:
@@ -101,7 +102,7 @@ def with_batches(params: Params, replicas: int, earlier: int | None = None) -> P
     """Batches that the devices can share. `earlier` is that of the run which is being resumed.
 
     An `auto` batch is 2 on a CPU, which is what the rates are given for. An accelerator gets up to
-    8 images a device, so long as an epoch still has many steps.
+    8 images a device, as long as an epoch still has many steps.
     """
     size, changes = params.train.batch_size, dict[str, object]()
     if size == "auto":
@@ -116,18 +117,13 @@ def with_batches(params: Params, replicas: int, earlier: int | None = None) -> P
         levels = [factor * each for each in rate.learning_rate_levels]
         changes["train.learning_rate.learning_rate_levels"] = levels
     if size % replicas:
-        raise InputError(
-            f"train.batch_size is {size}, which {replicas} devices cannot share evenly. "
-            f"Set it to {size + -size % replicas}."
-        )
+        fault = f"train.batch_size is {size}, which {replicas} devices cannot share evenly."
+        raise InputError(f"{fault} Set it to {size + -size % replicas}.")
     evaluated = params.eval.batch_size + -params.eval.batch_size % replicas
     return params.replace(changes | {"train.batch_size": size, "eval.batch_size": evaluated})
 
 
-def distributed(
-    dataset: Callable[[tf.distribute.InputContext], tf.data.Dataset],
-    strategy: tf.distribute.Strategy,
-) -> Iterable[Any]:
+def distributed(dataset: _DatasetFn, strategy: tf.distribute.Strategy) -> Iterable[Any]:
     """Batches for the strategy's devices. A single CPU takes them as they are.
 
     tf.distribute's iterators start a tuner whatever the data set's options say. Closing one now
@@ -153,11 +149,9 @@ def _device_type(params: Params) -> str:
 
 def _gpus(config: StrategyConfig) -> list[tf.config.PhysicalDevice]:
     gpus = [] if config.cpu_replicas else tf.config.get_visible_devices("GPU")
-    if (config.num_gpus or 0) > len(gpus):
-        raise InputError(
-            f"--num_gpus is {config.num_gpus}, but TensorFlow sees {len(gpus)}. Check the driver "
-            "and `pip install 'tensorflow[and-cuda]'`, or leave the flag out."
-        )
+    if (wanted := config.num_gpus or 0) > len(gpus):
+        advice = "Check the driver and `pip install 'tensorflow[and-cuda]'`, or leave the flag out."
+        raise InputError(f"--num_gpus is {wanted}, but TensorFlow sees {len(gpus)}. {advice}")
     return list(gpus[: config.num_gpus])
 
 
@@ -176,7 +170,6 @@ def _tpu_strategy(name: str) -> tf.distribute.Strategy:
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return tf.distribute.TPUStrategy(resolver)
     except Exception as error:  # the resolver lets its HTTP client's errors through
-        raise InputError(
-            f"The settings ask for a TPU, but '{name}' cannot be reached ({type(error).__name__}). "
-            "Check --tpu, or choose another --strategy_type, such as one_device."
-        ) from error
+        fault = f"'{name}' cannot be reached ({type(error).__name__})"
+        advice = "Check --tpu, or choose another --strategy_type, such as one_device."
+        raise InputError(f"The settings ask for a TPU, but {fault}. {advice}") from error

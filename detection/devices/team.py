@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -19,14 +19,13 @@ from configs.schema import Params
 from detection.errors import TrainingError
 from detection.storage.checkpoints import State
 
-if TYPE_CHECKING:
-    import tensorflow as tf
+Reader = Callable[[str], bytes]
 
 
 class Team:
     def __init__(self, size: int = 1, rank: int = 0) -> None:
         self.size, self.rank, self.is_chief = size, rank, rank == 0
-        self.strategy: tf.distribute.Strategy | None = None  # of several workers, once joined
+        self.strategy: Any = None  # the `tf.distribute.Strategy` of several workers, once joined
 
     @classmethod
     def of(cls, params: Params) -> "Team":
@@ -89,9 +88,7 @@ class Team:
         arrays = self._bytes_of(0, safetensors.numpy.save(state.arrays) if state else b"")
         return State(safetensors.numpy.load(arrays), values)
 
-    def map(
-        self, params: Params, read: Callable[[str], bytes], files: Sequence[str]
-    ) -> Iterator[bytes]:
+    def map(self, params: Params, read: Reader, files: Sequence[str]) -> Iterator[bytes]:
         """`read` of every file, where each worker reads only its share. Joins the team for it."""
         self.join(params)
         if self.total([int(self.chiefs(len(files)) != len(files))])[0]:

@@ -15,7 +15,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -55,9 +55,7 @@ class SavedModel(Format):
         import tensorflow as tf
 
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(
-            content.graph, str(path), signatures=content.graph.detect, options=options
-        )
+        tf.saved_model.save(content.graph, str(path), content.graph.detect, options)
         (path / "assets.extra").mkdir()
         (path / "assets.extra" / CLASSES).write_text(content.classes, "utf-8")
 
@@ -108,18 +106,16 @@ class LiteRT(Format):
 
 class Onnx(Format):
     def require_packages(self) -> None:
-        for name in ("onnxruntime", "tf2onnx"):
-            _extra(name)
+        _extra("onnxruntime")
+        _extra("tf2onnx")
 
     def write(self, content: Content, path: Path) -> None:
-        from tensorflow.python.framework.convert_to_constants import (
-            convert_variables_to_constants_v2,
-        )
+        from tensorflow.python.framework import convert_to_constants as freezing
 
         function = content.graph.detect.get_concrete_function()
         with _silence():
             # tf2onnx would turn the constants that a function has captured into further inputs.
-            frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
+            frozen = freezing.convert_variables_to_constants_v2(function, lower_control_flow=False)
             names = ["images", *sorted(function.structured_outputs)]
             ends = [each.name for each in (*frozen.inputs, *frozen.outputs)]
             model, _ = _extra("tf2onnx").convert.from_graph_def(
@@ -135,11 +131,8 @@ class Onnx(Format):
     def open(self, path: Path) -> tuple[Runner, str]:
         session = _extra("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [each.name for each in session.get_outputs()]
-
-        def run(images: np.ndarray) -> dict[str, Any]:
-            return dict(zip(names, session.run(names, {"images": images}), strict=True))
-
-        return run, session.get_modelmeta().custom_metadata_map[CLASSES]
+        classes = session.get_modelmeta().custom_metadata_map[CLASSES]
+        return lambda x: dict(zip(names, session.run(names, {"images": x}), strict=True)), classes
 
 
 FORMATS: dict[str, Format] = {"saved_model": SavedModel(), "litert": LiteRT(), "onnx": Onnx()}
@@ -160,9 +153,8 @@ def _extra(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(
-            f"ONNX needs {name}. In the project's folder, run: pip install '.[onnx]'"
-        ) from error
+        advice = "In the project's folder, run: pip install '.[onnx]'"
+        raise InputError(f"ONNX needs {name}. {advice}") from error
 
 
 @contextlib.contextmanager

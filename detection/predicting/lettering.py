@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import itertools
-from collections.abc import Iterator
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -32,22 +31,17 @@ def _runs(text: str) -> list[tuple[str, str]]:
     if whole := _font_with(text):
         return [(whole, text)]
     if not all(map(_font_with, text)):
-        log.warning(
-            "No font here has the letters of '%s', so they are drawn as codes. Install one that "
-            "does, such as Noto (Debian: fonts-noto-core, fonts-noto-cjk).",
-            text,
-        )
+        advice = "Install one that does, such as Noto (Debian: fonts-noto-core, fonts-noto-cjk)."
+        fault = f"No font here has the letters of '{text}', so they are drawn as codes."
+        log.warning("%s %s", fault, advice)
         text = "".join(each if _font_with(each) else f"[{ord(each):X}]" for each in text)
     return [(str(path), "".join(run)) for path, run in itertools.groupby(text, _font_with)]
 
 
 def _font_with(text: str) -> str | None:
-    return next((path for path in _fonts() if set(map(ord, text)) <= _letters(path)), None)
-
-
-def _fonts() -> Iterator[str]:
-    yield _FIRST_CHOICE
-    yield from _installed()
+    if (needed := set(map(ord, text))) <= _letters(_FIRST_CHOICE):
+        return _FIRST_CHOICE
+    return next((path for path in _installed() if needed <= _letters(path)), None)
 
 
 @functools.cache
@@ -64,7 +58,7 @@ def _letters(path: str) -> frozenset[int]:
     from matplotlib import ft2font
 
     try:
-        _font(path, 13)  # one of bitmaps comes in a few sizes only
+        _font(path, 13)  # a bitmap font comes in a few sizes only
         return frozenset(ft2font.FT2Font(path).get_charmap())
     except (OSError, RuntimeError):
         return frozenset()

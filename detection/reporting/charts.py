@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +11,7 @@ _MOST_POINTS, _MOST_LINES = 150, 6
 Series = Mapping[str, tuple[Sequence[float] | np.ndarray, Sequence[float | None] | np.ndarray]]
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     title: str
     x_label: str
     x_ticks: dict[str, float]  # each label's place
@@ -41,16 +39,13 @@ def of_history(history: list[dict[str, Any]], metrics: list[str]) -> list[Chart]
         for split, key in keys
         if split != "train" and key in metrics
     }
-    charts = (
-        chart("Loss", "step", losses),
-        chart("Learning rate", "step", {"learning rate": series("train", "learning_rate")}),
-        chart("Validation", "step", scores),
-    )
-    return [each for each in charts if each]
+    rate = {"learning rate": series("train", "learning_rate")}
+    by_title: dict[str, Series] = {"Loss": losses, "Learning rate": rate, "Validation": scores}
+    return [each for title, lines in by_title.items() if (each := chart(title, "step", lines))]
 
 
 def chart(title: str, x_label: str, series: Series, marker: float | None = None) -> Chart | None:
-    """Both axes take in 0. None if there is nothing to draw."""
+    """Both axes include 0. None if there is nothing to draw."""
     lines = {name: _points(x, y) for name, (x, y) in list(series.items())[:_MOST_LINES]}
     if not (lines := {name: points for name, points in lines.items() if len(points)}):
         return None
@@ -62,14 +57,11 @@ def chart(title: str, x_label: str, series: Series, marker: float | None = None)
     def up(y: Any) -> Any:
         return np.round(np.interp(y, y_ticks[[0, -1]], [_HEIGHT, 0]), 1)
 
-    return Chart(
-        title,
-        x_label,
-        {f"{each:g}": across(each) for each in x_ticks},
-        {f"{each:g}": up(each) for each in y_ticks},
-        {k: np.column_stack([across(v[:, 0]), up(v[:, 1])]).tolist() for k, v in lines.items()},
-        None if marker is None else across(marker),
-    )
+    x_labels = {f"{each:g}": across(each) for each in x_ticks}
+    y_labels = {f"{each:g}": up(each) for each in y_ticks}
+    drawn = {k: np.column_stack([across(v[:, 0]), up(v[:, 1])]).tolist() for k, v in lines.items()}
+    marker = None if marker is None else across(marker)
+    return Chart(title, x_label, x_labels, y_labels, drawn, marker)
 
 
 def _points(x: Any, y: Any) -> np.ndarray:

@@ -92,12 +92,11 @@ class RunFolder:
         protected = [self.model, self.last, self.path / METRICS, legacy]
         if not self.journal.exists():  # with one, it is a run killed before its first checkpoint
             protected += [self.params, self.best, self.tensorboard]
-        for path in protected:
-            if path.exists():
-                raise InputError(
-                    f"{path} exists, but there is no checkpoint to resume from. Give another "
-                    "--model_dir; to start from a model's weights, set train.checkpoint.path."
-                )
+        if path := next(filter(Path.exists, protected), None):
+            raise InputError(
+                f"{path} exists, but there is no checkpoint to resume from. Give another "
+                "--model_dir; to start from a model's weights, set train.checkpoint.path."
+            )
 
     def write_params(self, params: Params) -> None:
         with files.writing(self.journal):

@@ -60,15 +60,13 @@ class MaskHead(tf_keras.layers.Layer):
         return tf.reshape(tf.transpose(quarters, [0, 2, 1, 3]), [-1, count, 2 * side, 2 * side])
 
 
-def _conv(
-    name: str, settings: ConvHead, norm: NormActivation, size: int = 3, outputs: int = 1
-) -> Conv:
+def _conv(name: str, head: ConvHead, norm: NormActivation, size: int = 3, outputs: int = 1) -> Conv:
     return Conv(
         name,
-        outputs * settings.num_filters,
+        outputs * head.num_filters,
         size,
-        norms=[layers.batch_norm(norm)] if settings.use_batch_norm else [],
+        norms=[layers.batch_norm(norm)] if head.use_batch_norm else [],
         activation=layers.activation(norm),
         initializer="he_normal",
-        separable=settings.use_separable_conv and size > 1,
+        separable=head.use_separable_conv and size > 1,
     )

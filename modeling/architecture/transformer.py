@@ -5,6 +5,7 @@ Tokens are [batch, tokens, channels]. Their number may be unknown until the grap
 
 import itertools
 import math
+from typing import TypeAlias
 
 import tensorflow as tf
 import tf_keras
@@ -14,6 +15,8 @@ from modeling.architecture.layers import normal
 from modeling.ops import sampling
 
 _FIRST_STREAM = 100
+_Bias: TypeAlias = tf.Tensor | None  # [batch, 1, 1, tokens], added to the logits to hide padding
+_Image: TypeAlias = tuple[tf.Tensor, tf.Tensor, _Bias] | None  # cross-attention's keys and values
 
 
 class Dropout:
@@ -50,8 +53,7 @@ class Encoder(tf_keras.layers.Layer):
         super().__init__(name="encoder")
         self.blocks = [_Block(f"layer{i}", settings) for i in range(settings.num_encoder_layers)]
 
-    def call(self, x: tf.Tensor, positions: tf.Tensor, bias: tf.Tensor, drop: Dropout) -> tf.Tensor:
-        """bias: [batch, 1, 1, tokens], added to the attention's logits to hide the padding."""
+    def call(self, x: tf.Tensor, positions: tf.Tensor, bias: _Bias, drop: Dropout) -> tf.Tensor:
         for block in self.blocks:
             x = block(x, positions, bias, drop)
         return x
@@ -69,7 +71,7 @@ class Decoder(tf_keras.layers.Layer):
         self.queries = self.add_weight("queries", self._shape, initializer=normal(1))
 
     def call(
-        self, memory: tf.Tensor, positions: tf.Tensor, bias: tf.Tensor, drop: Dropout
+        self, memory: tf.Tensor, positions: tf.Tensor, bias: _Bias, drop: Dropout
     ) -> list[tf.Tensor]:
         """The queries after each layer, [batch, queries, channels]."""
         x = tf.zeros([memory.shape[0] or tf.shape(memory)[0], *self._shape], memory.dtype)
@@ -96,12 +98,7 @@ class _Block(tf_keras.layers.Layer):
         self.feedforward_norm = LayerNorm(name="feedforward_norm")
 
     def call(
-        self,
-        x: tf.Tensor,
-        positions: tf.Tensor,
-        bias: tf.Tensor | None,
-        drop: Dropout,
-        image: tuple[tf.Tensor, tf.Tensor, tf.Tensor] | None = None,  # keys, values, bias
+        self, x: tf.Tensor, positions: tf.Tensor, bias: _Bias, drop: Dropout, image: _Image = None
     ) -> tf.Tensor:
         positions = tf.cast(positions, x.dtype)
         placed = x + positions
@@ -115,22 +112,19 @@ class _Attention(tf_keras.layers.Layer):
     def __init__(self, name: str, settings: Transformer) -> None:
         super().__init__(name=name)
         self._heads, self._size = settings.num_heads, settings.hidden_size
-        self.query, self.key, self.value, self.merge = (
-            Linear(each, self._size) for each in ("query", "key", "value", "output")
-        )
+        names = "query", "key", "value", "output"
+        self.query, self.key, self.value, self.merge = (Linear(x, self._size) for x in names)
 
-    def call(
-        self, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor | None
-    ) -> tf.Tensor:
+    def call(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, bias: _Bias) -> tf.Tensor:
         width = self._size // self._heads
 
         def by_head(x: tf.Tensor) -> tf.Tensor:
             return tf.transpose(tf.reshape(x, [*_sides(x)[:2], self._heads, width]), [0, 2, 1, 3])
 
-        scaled = self.query(queries) * width**-0.5
-        logits = tf.matmul(by_head(scaled), by_head(self.key(keys)), transpose_b=True)
+        scaled = self.query(query) * width**-0.5
+        logits = tf.matmul(by_head(scaled), by_head(self.key(key)), transpose_b=True)
         weights = tf.nn.softmax(logits if bias is None else logits + tf.cast(bias, logits.dtype))
-        mixed = tf.transpose(weights @ by_head(self.value(values)), [0, 2, 1, 3])
+        mixed = tf.transpose(weights @ by_head(self.value(value)), [0, 2, 1, 3])
         return self.merge(tf.reshape(mixed, [*_sides(mixed)[:2], self._size]))
 
 
