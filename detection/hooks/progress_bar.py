@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from typing import Any
 
 import rich.progress
@@ -13,8 +14,9 @@ from detection.training.executor import Executor
 
 
 class ProgressBar(Hook):
+    state_key = "ProgressBar"
+
     def __init__(self) -> None:
-        super().__init__()
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -26,46 +28,38 @@ class ProgressBar(Hook):
         )
         self._task = self._bar.add_task("starting")
         self._loss = self._pace = math.nan  # running means; the pace is in seconds per step
-        self._first: tuple[int, float] | None = None
-        self._step_seconds, self._printed_at = 0.0, -math.inf
+        self._printed_at = -math.inf
 
     def begin(self, executor: Executor) -> None:
-        self._step_seconds, self._first = executor.progress.step_seconds, None
+        self._step_seconds = executor.progress.step_seconds
+        self._first: tuple[int, float] | None = None
         if not self._bar.disable:
             self._bar.start()
 
     def run(self, executor: Executor) -> None:
         progress, train = executor.progress, executor.params.train
+        total, steps = int(train.total_steps), executor.outcome.steps if executor.outcome else 1
         took, self._step_seconds = progress.step_seconds - self._step_seconds, progress.step_seconds
         self._loss = _running(self._loss, progress.values["total_loss"])
-        text = f"step {progress.step}/{train.total_steps}  loss {self._loss:.3f}"
+        text = f"step {progress.step}/{total}  loss {self._loss:.3f}"
         if self._first is None:  # the first step is slow, and says nothing of the rest
             self._first = progress.step, progress.seconds
         else:
-            self._pace = _running(
-                self._pace, took / (executor.outcome.steps if executor.outcome else 1)
-            )
+            self._pace = _running(self._pace, took / steps)
             overall = (progress.seconds - self._first[1]) / (progress.step - self._first[0])
-            left = datetime.timedelta(
-                seconds=round((int(train.total_steps) - progress.step) * overall)
-            )
+            left = datetime.timedelta(seconds=round((total - progress.step) * overall))
             text += f"  {train.samples_per_step / self._pace:.1f} images/s  {left} left"
-        self._bar.update(
-            self._task, description=text, completed=progress.step, total=int(train.total_steps)
-        )
-        is_time = (
-            progress.seconds >= self._printed_at + terminal.SECONDS_BETWEEN_LINES or executor.done
-        )
-        if self._bar.disable and is_time:
+        self._bar.update(self._task, description=text, completed=progress.step, total=total)
+        is_time = progress.seconds >= self._printed_at + terminal.SECONDS_BETWEEN_LINES
+        if self._bar.disable and (is_time or executor.done):
             self._printed_at = progress.seconds
             log.info(text)
 
     def record(self, executor: Executor, split: str, values: dict[str, Any]) -> None:
         numbers = {name: value for name, value in values.items() if isinstance(value, float)}
         if split != "train" and numbers:
-            usual = ("AP", "AP50", "mask_AP", "mask_AP50", "total_loss")
-            shown = [name for name in usual if name in numbers] or list(numbers)[:4]
-            figures = "  ".join(f"{name} {numbers[name]:.3f}" for name in shown)
+            main = [name for name in numbers if re.fullmatch(r"(.*_)?AP(50)?|total_loss", name)]
+            figures = "  ".join(f"{name} {numbers[name]:.3f}" for name in main or list(numbers)[:4])
             log.info("step %d  %s: %s", executor.progress.step, split, figures)
 
     def close(self, executor: Executor) -> None:
