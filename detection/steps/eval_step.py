@@ -1,4 +1,4 @@
-"""Runs a model over a set of examples, each exactly once, and has its evaluator judge it."""
+"""Runs a model over a set of examples, each exactly once, and scores it with its evaluator."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +24,7 @@ class EvalStep:
         self.function = tf.function(self._next_outputs, autograph=False)
 
     def evaluator(self, pipeline: Pipeline) -> Evaluator | None:
-        """A fresh one for this set; None for a model that has no metrics."""
+        """A fresh evaluator for this set, or None for a model that has no metrics."""
         try:
             evaluator = self._model.eval_metrics()
         except NotImplementedError:
@@ -62,9 +62,8 @@ class EvalStep:
                 with pipeline.reporting_faults():
                     results = self.function(batches)
             except tf.errors.ResourceExhaustedError as error:
-                raise TrainingError(
-                    "Out of memory in evaluation. Lower eval.batch_size."
-                ) from error
+                advice = "Lower eval.batch_size."
+                raise TrainingError(f"Out of memory in evaluation. {advice}") from error
             yield tf.nest.map_structure(lambda each, n=remaining: each.numpy()[:n], results)
 
     def _next_outputs(self, batches: Iterator[Tensors]) -> tuple[Tensors, Tensors, Tensors]:
@@ -80,9 +79,8 @@ class EvalStep:
             return tf.concat(here, axis=0)
         dtype = here[0].dtype
         sendable = dtype if dtype.size >= 4 else tf.float32  # workers exchange no narrower type
-        return tf.cast(
-            strategy.gather(strategy.run(lambda x: tf.cast(x, sendable), (parts,)), axis=0), dtype
-        )
+        parts = strategy.run(lambda part: tf.cast(part, sendable), (parts,))
+        return tf.cast(strategy.gather(parts, axis=0), dtype)
 
     def _outputs(self, batch: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         model = self._model
@@ -91,7 +89,7 @@ class EvalStep:
         return *model.post_processing(batch, outputs), losses
 
     def _losses_by_example(self, batch: Tensors, outputs: Tensors) -> Tensors:
-        """One at a time, so that the padding of the last batch can be left out of the mean."""
+        """Computes each example's losses apart, so that padding can be left out of the mean."""
         loss_fn = tf.function(self._model.build_loss_fn(), autograph=False)
 
         def losses(example: tuple[Tensors, Tensors]) -> Tensors:

@@ -18,11 +18,11 @@ class Freezer:
             for layer in model.network.submodules
             if isinstance(layer, tf_keras.layers.BatchNormalization) and layer.trainable
         ]
-        # What the model itself has fixed stays so.
+        # Variables that the model itself made untrainable are never unfrozen.
         self._trainable = _ids(model.network.trainable_variables)
         free = _ids(model.make_filter_trainable_variables_fn()(self._variables))
         self.frozen_at_first = [each for each in self._variables if id(each) not in free]
-        self._stages = [self._released(stage) for stage in model.params.train.unfreeze]
+        self._stages = [self._unfrozen_by(stage) for stage in model.params.train.unfreeze]
         self.set_stages(range(len(self._stages)))
         self.ever_trained, self.ever_changing = self.trained, self.trained + self.statistics
         self.set_stages([])
@@ -30,18 +30,18 @@ class Freezer:
             raise InputError("train.frozen_variable_prefix freezes every variable. Narrow it.")
 
     def set_stages(self, reached: Iterable[int]) -> None:
-        """Frees what these entries of `train.unfreeze` name. A traced step does not notice."""
+        """Applies these stages of `train.unfreeze`. The step must then be traced again."""
         frozen = _ids(self.frozen_at_first).difference(*(self._stages[index] for index in reached))
         for norm in self._norms:
             # Keras runs a batch norm that is not trainable on its stored statistics.
             norm.trainable = not _ids(norm.weights) & frozen
-        stilled = _ids(each for norm in self._norms if not norm.trainable for each in norm.weights)
         free = [each for each in self._variables if id(each) not in frozen]
         self.trained = [each for each in free if id(each) in self._trainable]
-        # What the forward pass itself may change.
-        self.statistics = [each for each in free if not each.trainable and id(each) not in stilled]
+        frozen |= _ids(each for norm in self._norms if not norm.trainable for each in norm.weights)
+        # The forward pass itself may change these.
+        self.statistics = [each for each in free if not each.trainable and id(each) not in frozen]
 
-    def _released(self, stage: Unfreeze) -> set[int]:
+    def _unfrozen_by(self, stage: Unfreeze) -> set[int]:
         if not self.frozen_at_first:
             raise InputError("train.unfreeze has nothing to do: set train.frozen_variable_prefix.")
         named = _ids(self._model.matching(self.frozen_at_first, stage.variables, "train.unfreeze"))
