@@ -13,15 +13,12 @@ from modeling.variables import local
 class MovingAverage(Hook):
     """Evaluation and the stored models get the average, while training goes on from the weights."""
 
-    def __init__(self, decay: float) -> None:
-        super().__init__()
-        self._decay = decay
+    state_key = "MovingAverage"
 
     def build(self, executor: Executor) -> None:
         changing = executor.train_step.freezer.ever_changing
         floats = [each for each in changing if each.dtype.is_floating]
         self._pairs = [(each, tf.Variable(local(each).numpy(), trainable=False)) for each in floats]
-        executor.final_weights = self._swapped_in
 
     def variables(self) -> dict[str, tf.Variable]:
         return {weight.name: average for weight, average in self._pairs}
@@ -35,12 +32,12 @@ class MovingAverage(Hook):
     def in_step(self, executor: Executor) -> None:
         # The warm-up of `tf.train.ExponentialMovingAverage`, which soon forgets the first weights.
         updates = tf.cast(executor.train_step.optimizer.iterations, tf.float32)
-        share = 1 - tf.minimum(self._decay, (1 + updates) / (10 + updates))
+        share = 1 - tf.minimum(executor.params.train.ema_decay, (1 + updates) / (10 + updates))
         for weight, average in self._pairs:
             average.assign_add(share * (local(weight).read_value() - average))
 
     @contextlib.contextmanager
-    def _swapped_in(self) -> Iterator[None]:
+    def final_weights(self, executor: Executor) -> Iterator[None]:
         raw = [local(weight).numpy() for weight, _ in self._pairs]
         for weight, average in self._pairs:
             weight.assign(average.numpy(), read_value=False)  # a read would need all workers

@@ -12,6 +12,8 @@ from detection.training.executor import Executor
 class LogLosses(Hook):
     """Records the mean losses, and the speed, of the steps since it last did."""
 
+    state_key = "LogLosses"
+
     def __init__(self, every: int | str) -> None:
         super().__init__(Every(every))
         self.state = {"sums": {}, "steps": 0, "step_seconds": 0.0}
@@ -19,13 +21,16 @@ class LogLosses(Hook):
     def next_step(self, executor: Executor) -> int | None:
         return super().next_step(executor) if executor.progress.step else 1
 
-    def is_due(self, executor: Executor) -> bool:
+    def observe(self, executor: Executor) -> None:
+        super().observe(executor)
         if outcome := executor.outcome:
             sums = self.state["sums"]
             totals = {name: value * outcome.steps for name, value in outcome.values.items()}
             for name, total in (totals | {"input_seconds": outcome.input_seconds}).items():
                 sums[name] = sums.get(name, 0.0) + total
             self.state["steps"] += outcome.steps
+
+    def is_due(self, executor: Executor) -> bool:
         return super().is_due(executor) or executor.progress.step == 1 or executor.done
 
     def run(self, executor: Executor) -> None:
@@ -46,7 +51,9 @@ class LogLosses(Hook):
 
 
 class Journal(Hook):
-    """A checkpoint notes the file's length. Resuming cuts it back to that, so no step is twice."""
+    """Resuming truncates the file to its length at the checkpoint, so no step is logged twice."""
+
+    state_key = "Journal"
 
     def begin(self, executor: Executor) -> None:
         path = executor.folder.journal

@@ -4,9 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from detection import fields
-from detection.hooks.base import Hook
-from detection.hooks.evaluate import Evaluate
-from detection.hooks.tensorboard import TensorBoard
+from detection.hooks.tensorboard import SummaryHook
 from detection.predicting import drawing
 from detection.training.executor import Executor
 from modeling import detections
@@ -16,18 +14,16 @@ from modeling.metrics.evaluator import Arrays
 _MIN_SCORE = 0.3
 
 
-class Pictures(Hook):
-    def __init__(self, board: TensorBoard, evaluate: Evaluate) -> None:
-        super().__init__()
-        self._board, self._evaluate = board, evaluate
+class Pictures(SummaryHook):
+    state_key = "Pictures"
 
     def is_due(self, executor: Executor) -> bool:
         return bool(executor.progress.metrics and executor.params.eval.num_images_to_visualize)
 
     def run(self, executor: Executor) -> None:
         count, model = executor.params.eval.num_images_to_visualize, executor.model
-        samples = self._evaluate.of_this_step(executor).samples
-        with self._board.writing(executor):
+        samples = executor.evaluation().samples
+        with self.writer.at(executor.progress.step):
             batches = executor.pipeline.training(count, executor.progress.position)
             inputs = next(batches.as_numpy_iterator())
             _write("inputs", _drawn(model, inputs))

@@ -10,48 +10,68 @@ import tensorflow as tf
 
 from configs.messages import log
 from detection.hooks.base import Hook
-from detection.hooks.triggers import Every
+from detection.hooks.triggers import Trigger
 from detection.training.executor import Executor
+
+_EVENT_FILES = "events.out.tfevents.*"
 
 
 @contextlib.contextmanager
-def _harmlessly() -> Iterator[None]:
+def _warning_on_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:
         log.warning("A TensorBoard summary failed, and the run goes on: %s", error)
 
 
-class TensorBoard(Hook):
-    """Writes every recorded number. Like `Journal`, it cuts its files back when the run resumes."""
+class EventWriter:
+    """The run's event files, which the hooks that write summaries share."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._writer: tf.summary.SummaryWriter | None = None
+    _writer: tf.summary.SummaryWriter | None = None
 
-    def begin(self, executor: Executor) -> None:
-        self.close(executor)
-        self._folder = executor.folder.tensorboard
-        with _harmlessly():
-            sizes = self.state.setdefault("sizes", {})
-            for path in self._files():
+    def open(self, folder: Path, sizes: dict[str, int]) -> None:
+        """Truncates the files to `sizes`, so that no step is logged twice, and keeps it current."""
+        self.close()
+        self._folder, self._sizes = folder, sizes
+        with _warning_on_failure():
+            for path in list(folder.glob(_EVENT_FILES)):
                 if path.name in sizes:
                     os.truncate(path, min(sizes[path.name], path.stat().st_size))
                 else:
                     path.unlink()
-            self._writer = tf.summary.create_file_writer(str(self._folder), max_queue=1000)
+            self._writer = tf.summary.create_file_writer(str(folder), max_queue=1000)
 
     @contextlib.contextmanager
-    def writing(self, executor: Executor) -> Iterator[None]:
-        """Inside, `tf.summary` writes to the run at its present step."""
+    def at(self, step: int) -> Iterator[None]:
+        """Inside this context, `tf.summary` writes to the files at that step."""
         writer = self._writer or tf.summary.create_noop_writer()
-        with _harmlessly(), writer.as_default(executor.progress.step):
+        with _warning_on_failure(), writer.as_default(step):
             yield
-        with _harmlessly():
-            self.state["sizes"] = {path.name: path.stat().st_size for path in self._files()}
+        with _warning_on_failure():
+            self._sizes |= {f.name: f.stat().st_size for f in self._folder.glob(_EVENT_FILES)}
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            with _warning_on_failure():
+                writer.close()
+
+
+class SummaryHook(Hook):
+    def __init__(self, writer: EventWriter, when: Trigger | None = None) -> None:
+        self.writer, self.when = writer, when
+
+
+class TensorBoard(SummaryHook):
+    """Opens the writer, and writes every recorded number."""
+
+    state_key = "TensorBoard"
+
+    def begin(self, executor: Executor) -> None:
+        self.writer.open(executor.folder.tensorboard, self.state.setdefault("sizes", {}))
 
     def record(self, executor: Executor, split: str, values: dict[str, Any]) -> None:
-        with self.writing(executor):
+        with self.writer.at(executor.progress.step):
             for name, value in values.items():
                 group = value if isinstance(value, dict) else {name: value}
                 prefix = f"{split}_{name}" if isinstance(value, dict) else split
@@ -60,23 +80,15 @@ class TensorBoard(Hook):
                         tf.summary.scalar(f"{prefix}/{key}", number)
 
     def close(self, executor: Executor) -> None:
-        writer, self._writer = self._writer, None
-        if writer:
-            with _harmlessly():
-                writer.close()
-
-    def _files(self) -> list[Path]:
-        return sorted(self._folder.glob("events.out.tfevents.*"))
+        self.writer.close()
 
 
-class Histograms(Hook):
-    def __init__(self, every: int | str, board: TensorBoard) -> None:
-        super().__init__(Every(every))
-        self._board = board
+class Histograms(SummaryHook):
+    state_key = "Histograms"
 
     def run(self, executor: Executor) -> None:
         gradients = executor.outcome.gradients if executor.outcome else {}
-        with self._board.writing(executor):
+        with self.writer.at(executor.progress.step):
             for variable in executor.train_step.freezer.trained:
                 name = variable.name.removesuffix(":0")
                 tf.summary.histogram(f"weights/{name}", variable.numpy())
@@ -85,29 +97,28 @@ class Histograms(Hook):
 
 
 class Profile(Hook):
-    """Profiles the steps from `first` to `last`."""
+    """Profiles the steps from the first to the last of `summary.profile_steps`."""
 
-    def __init__(self, first: int, last: int) -> None:
-        super().__init__()
-        self._steps, self._running = range(first, last + 1), False
+    state_key, _running = "Profile", False
 
     def begin(self, executor: Executor) -> None:
+        first, last = executor.params.summary.profile_steps or (0, 0)
+        self._edges = first - 1, last
         self.run(executor)
 
     def next_step(self, executor: Executor) -> int | None:
-        edges = self._steps.start - 1, self._steps.stop - 1
-        return next((step for step in edges if step > executor.progress.step), None)
+        return next((step for step in self._edges if step > executor.progress.step), None)
 
     def run(self, executor: Executor) -> None:
-        if executor.progress.step + 1 not in self._steps:
+        if executor.progress.step not in range(*self._edges):
             self.close(executor)
         elif not self._running:
-            with _harmlessly():
+            with _warning_on_failure():
                 tf.profiler.experimental.start(str(executor.folder.tensorboard))
                 self._running = True
 
     def close(self, executor: Executor) -> None:
         if self._running:
             self._running = False
-            with _harmlessly():
+            with _warning_on_failure():
                 tf.profiler.experimental.stop()

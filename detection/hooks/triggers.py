@@ -1,4 +1,4 @@
-"""When a hook is due: every so often, at a new best, or when gains have ceased."""
+"""When a hook is due: periodically, at a new best, or on a plateau."""
 
 import abc
 import statistics
@@ -24,16 +24,15 @@ class Trigger(abc.ABC):
 
     @abc.abstractmethod
     def fires(self, progress: Progress) -> bool:
-        """Asked after each step."""
+        """Called once at each turn of its hook, so it may update `state`."""
 
 
 class Every(Trigger):
-    """`Every(100)` steps, `Every("0.5 epochs")`, `Every("10 minutes")`, `Every("25%")`."""
+    """Fires once a period: `100` steps, `"0.5 epochs"`, `"10 minutes"` or `"25%"` of the run."""
 
     def __init__(self, period: int | str) -> None:
         super().__init__()
-        self._period = period
-        self._span = durations.parse(period)
+        self._period, self._span = period, durations.parse(period)
 
     def bind(self, steps_per_epoch: float, total_steps: int) -> None:
         self._span = durations.parse(durations.in_steps(self._period, steps_per_epoch, total_steps))
@@ -54,7 +53,7 @@ class Every(Trigger):
 
 
 class _OnMetric(Trigger):
-    """Follows a metric, as the mean of its `smoothing` latest values."""
+    """Tracks the mean of a metric's `smoothing` latest values."""
 
     def __init__(
         self, metric: str = "AP", mode: Mode = "max", *, smoothing: int = 1, min_delta: float = 0.0
@@ -68,7 +67,7 @@ class _OnMetric(Trigger):
         return float(statistics.mean(self.state["recent"]))
 
     def observe(self, progress: Progress) -> bool:
-        """Takes in this step's value, and says whether it had one."""
+        """Records this step's value, once, and returns whether there is one."""
         value = metric_of(progress.metrics, self.metric) if progress.metrics else None
         if value is None:
             return False
@@ -84,14 +83,14 @@ class _OnMetric(Trigger):
 
 
 class NewBest(_OnMetric):
-    """At an evaluation where the metric is better than ever."""
+    """Fires at an evaluation whose metric is the best so far."""
 
     def fires(self, progress: Progress) -> bool:
         return self.observe(progress) and self.state["since_best"] == 0
 
 
 class NoGain(_OnMetric):
-    """Each time that `evaluations` more have gone by without a new best."""
+    """Fires after every `evaluations` evaluations in a row without a new best."""
 
     def __init__(
         self,

@@ -12,15 +12,16 @@ from modeling.base_model import TRAIN, Model, Tensors
 
 _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_DOUBLES_EVERY = 1000
+_IN_ORDER = {"parallel_iterations": 1}
 Sums = tuple[Tensors, list[tf.Tensor]]  # losses and gradients
 
 
 class Outcome(NamedTuple):
-    """Of one call, which ends early at a step that has a number that is not finite."""
+    """The result of a loop of steps, which ends early at a non-finite loss or gradient."""
 
     steps: Any  # updates made
     skipped: Any  # whether it ended at such a step, which changed nothing
-    overflowed: Any  # whether only float16's loss scale was to blame, and has been lowered
+    overflowed: Any  # whether the cause was float16's loss scale, which has been lowered
     values: dict[str, Any]  # the updates' mean losses and `gradient_norm`; the last `learning_rate`
     input_seconds: Any
     gradients: dict[str, tf.Tensor]  # the last, by variable name, where histograms are asked for
@@ -29,14 +30,11 @@ class Outcome(NamedTuple):
 class TrainStep:
     """Averages gradients over `train.accumulate_steps` batches and all devices, and applies them.
 
-    Create it in the strategy's scope. `after_update` are traced right after the optimizer.
+    Create it in the strategy's scope. `after_update` is traced right after the optimizer.
     """
 
     def __init__(
-        self,
-        model: Model,
-        strategy: tf.distribute.Strategy,
-        after_update: Sequence[Callable[[], None]] = (),
+        self, model: Model, strategy: tf.distribute.Strategy, after_update: Callable | None = None
     ) -> None:
         self._model, self._strategy, self._after_update = model, strategy, after_update
         self.freezer = Freezer(model)
@@ -48,14 +46,12 @@ class TrainStep:
         self.retrace()
 
     def retrace(self) -> None:
-        """Has the next call build the graph anew, from the frozen variables as they are then."""
+        """Discards the graph, so that the next call sees which variables are frozen now."""
         self.function = tf.function(self._loop, autograph=False)
-        self._differentiate = self.losses_and_gradients
+        self._backward = self.losses_and_gradients
         _choose_convolutions(self._model, self.freezer.trained)
-        if self._model.params.enable_xla is True:  # the exchange among devices stays outside
-            self._differentiate = tf.function(
-                self._differentiate, autograph=False, jit_compile=True
-            )
+        if self._model.params.enable_xla is True:  # the all-reduce stays outside
+            self._backward = tf.function(self._backward, autograph=False, jit_compile=True)
 
     def __call__(self, batches: Iterator[Tensors], steps: int = 1) -> Outcome:
         outcome = self.function(batches, tf.constant(steps))
@@ -81,13 +77,9 @@ class TrainStep:
 
         like = update.get_concrete_function(batches).structured_outputs
         nothing = tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), like)
-        (total,) = tf.while_loop(
-            lambda total: (total.steps < steps) & ~total.skipped,
-            one_more,
-            (nothing,),
-            parallel_iterations=1,
-        )
-        return Outcome._make(total)
+        return tf.while_loop(
+            lambda total: (total.steps < steps) & ~total.skipped, one_more, (nothing,), **_IN_ORDER
+        )[0]
 
     def _update(self, batches: Iterator[Tensors]) -> Outcome:
         strategy, statistics = self._strategy, self.freezer.statistics
@@ -101,11 +93,7 @@ class TrainStep:
         sums, waited = add_batch(None, tf.zeros([], tf.float64))
         if more := self._model.params.train.accumulate_steps - 1:
             sums, waited = tf.while_loop(
-                lambda *_: True,
-                add_batch,
-                (sums, waited),
-                parallel_iterations=1,
-                maximum_iterations=more,
+                lambda *_: True, add_batch, (sums, waited), maximum_iterations=more, **_IN_ORDER
             )
         values, gradients = strategy.run(self._average, (sums,))
         values = strategy.experimental_local_results(values)[0]
@@ -118,19 +106,18 @@ class TrainStep:
 
         def apply() -> None:
             strategy.run(self.apply, (gradients,))
-            for trace in self._after_update:
-                trace()
+            if self._after_update:
+                self._after_update()
 
-        def put_back(old: list[tf.Tensor]) -> None:
+        def restore_statistics(old: list[tf.Tensor]) -> None:
             for variable, value in zip(statistics, old, strict=True):
                 variable.assign(value)
 
-        tf.cond(finite, apply, lambda: strategy.run(put_back, (before,)) and None)
+        tf.cond(finite, apply, lambda: strategy.run(restore_statistics, (before,)) and None)
         if self._scaled:
             grow = finite & (self.optimizer.iterations % _LOSS_SCALE_DOUBLES_EVERY == 0)
-            self.loss_scale.assign(
-                self.loss_scale * tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
-            )
+            factor = tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
+            self.loss_scale.assign(self.loss_scale * factor)
 
         named = {}
         if self._model.params.summary.histograms_every:
@@ -139,7 +126,7 @@ class TrainStep:
         return Outcome(tf.cast(finite, tf.int32), ~finite, overflowed, values, waited, named)
 
     def _accumulate(self, sums: Sums | None, batch: Tensors) -> Sums:
-        new = self._differentiate(batch)
+        new = self._backward(batch)
         return new if sums is None else tf.nest.map_structure(tf.add, sums, new)
 
     def losses_and_gradients(self, batch: Tensors) -> Sums:
@@ -150,31 +137,25 @@ class TrainStep:
             losses = self._loss_fn(batch, model.model_outputs(batch, TRAIN))
             if "total_loss" not in losses:
                 raise InputError(f"The loss function gave {list(losses)}, but no total_loss.")
-            losses = {
-                name: tf.reduce_mean(tf.cast(each, tf.float32)) for name, each in losses.items()
-            }
+            losses = {k: tf.reduce_mean(tf.cast(each, tf.float32)) for k, each in losses.items()}
             l2 = model.weight_decay_loss(trained)
             if model.params.train.l2_weight_decay:
                 losses |= {"total_loss": losses["total_loss"] + l2, "l2_regularization_loss": l2}
-            target = (
-                losses["total_loss"] * self.loss_scale if self._scaled else losses["total_loss"]
-            )
+            total = losses["total_loss"]
+            target = total * self.loss_scale if self._scaled else total
         gradients = tape.gradient(target, trained, unconnected_gradients="zero")
         return losses, [tf.convert_to_tensor(each) for each in gradients]
 
     def _average(self, sums: Sums) -> Sums:
         replicas = self._strategy.num_replicas_in_sync
         if replicas > 1:
-            # Statistics are made alike too, so that any one worker holds the whole state.
-            on_read = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.MEAN
-            apart = [
-                each
-                for each in self.freezer.statistics
-                if (each.synchronization, each.aggregation) == on_read
-            ]
-            own = [tf.identity(each) for each in apart]
+            # Running statistics are averaged too, so that any one worker holds the whole state.
+            kind = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.MEAN
+            statistics = self.freezer.statistics
+            means = [v for v in statistics if (v.synchronization, v.aggregation) == kind]
+            own = [tf.identity(each) for each in means]
             sums, totals = tf.distribute.get_replica_context().all_reduce("sum", (sums, own))
-            for variable, total in zip(apart, totals, strict=True):
+            for variable, total in zip(means, totals, strict=True):
                 variable.assign(total / replicas)
         count = replicas * self._model.params.train.accumulate_steps
         losses, gradients = sums
@@ -190,7 +171,7 @@ class TrainStep:
 
 
 def _choose_convolutions(model: Model, trained: Sequence[tf.Variable]) -> None:
-    """Winograd's gains most in the backward pass, and half precision is too coarse for it."""
+    """Winograd convolution gains most in the backward pass, and needs float32's precision."""
     suits = model.params.train.winograd and model.precision == "float32"
     suits = suits and model.params.enable_xla is not True
     on_cpu = {id(each) for each in trained if "CPU" in each.device}

@@ -1,8 +1,10 @@
 """Whole training states on disk, one safetensors file each."""
 
 import fnmatch
+import itertools
 import json
 import zlib
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from configs.errors import InputError, some_of
 from configs.messages import log
 from detection.storage import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # `Checkpointer` migrates format 1
 
 
 @dataclass(frozen=True)
@@ -45,34 +47,30 @@ class Checkpoints:
 
     def save(self, state: State) -> None:
         values = json.dumps(state.values)
-        metadata = {
-            "format_version": str(FORMAT_VERSION),
-            "values": values,
-            "checksum": _checksum(state.arrays, values),
-        }
+        metadata = {"format_version": str(FORMAT_VERSION), "values": values}
+        metadata["checksum"] = _checksum(state.arrays, values)
         files.write(self.path(state.step), safetensors.numpy.save(state.arrays, metadata))
 
-    def prune(self, keep: int, pinned_step: int | None) -> None:
+    def prune(self, keep: int, pinned: Container[int | None]) -> None:
         for step in self.steps()[:-keep]:
-            if step != pinned_step:
+            if step not in pinned:
                 self.path(step).unlink()
 
     def newest(self) -> State | None:
-        """The newest that is whole; None if there never was one."""
+        """The newest undamaged checkpoint, or None if there never was one."""
         steps = self.steps()
         for step in reversed(steps):
             try:
                 return load(self.path(step))
             except DamagedCheckpoint as error:
                 if step == steps[0]:
-                    raise InputError(
-                        f"{error} No earlier one is left: give another --model_dir."
-                    ) from error
-                log.warning("%s Going back to the one before.", error)
+                    advice = "No earlier one is left: give another --model_dir."
+                    raise InputError(f"{error} {advice}") from error
+                log.warning("%s Using the previous one.", error)
         return None
 
     def newest_values(self) -> dict[str, Any] | None:
-        """Without reading the weights. None if there is none, or a run has just removed it."""
+        """Reads no weights. Returns None if there is no checkpoint, or it has just been pruned."""
         try:
             with safetensors.safe_open(self.path(self.steps()[-1]), "numpy") as file:
                 return dict(json.loads(file.metadata()["values"]))
@@ -80,7 +78,7 @@ class Checkpoints:
             return None
 
     def named(self, pattern: str) -> Path:
-        """A path; or the newest checkpoint here whose name or step matches a shell pattern."""
+        """Takes a path, or finds the newest checkpoint whose name or step matches a glob."""
         if Path(pattern).is_file():
             return Path(pattern)
         for step in reversed(self.steps()):
@@ -109,10 +107,18 @@ def load(path: Path) -> State:
     return State(arrays, json.loads(metadata["values"]))
 
 
+def numbered(names: Iterable[str]) -> list[str]:
+    """Makes keys unique by numbering the repeats: `a`, `a2`, `a3`."""
+    keys: list[str] = []
+    for name in names:
+        options = (f"{name}{n}" if n > 1 else name for n in itertools.count(1))
+        keys.append(next(key for key in options if key not in keys))
+    return keys
+
+
 def _checksum(arrays: dict[str, np.ndarray], values: str) -> str:
     checksum = zlib.crc32(values.encode())
     for name in sorted(arrays):
-        checksum = zlib.crc32(
-            np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum)
-        )
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
     return str(checksum)

@@ -12,17 +12,8 @@ from dataloader.pipeline import Pipeline
 from detection import settings
 from detection.devices import hardware
 from detection.devices.team import Team
-from detection.hooks.average import MovingAverage
 from detection.hooks.base import Hook
-from detection.hooks.best import EarlyStopping, KeepBest
-from detection.hooks.evaluate import Evaluate
-from detection.hooks.faults import NonFiniteGuard, SaveOnSignal
-from detection.hooks.journal import Journal, LogLosses
-from detection.hooks.pictures import Pictures
-from detection.hooks.progress_bar import ProgressBar
-from detection.hooks.save import Save
-from detection.hooks.tensorboard import Histograms, Profile, TensorBoard
-from detection.hooks.unfreeze import Unfreeze
+from detection.hooks.standard import standard_hooks
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
 from detection.training import auto_settings, timing
@@ -42,8 +33,9 @@ def build_executor(
     augmented_steps = int(train.total_steps) - int(params.input.aug_plain_ending)
     pipeline = Pipeline(run.source.train, params.seed, augmented_steps * train.samples_per_step)
     identity = {"data": run.source.fingerprint, "asked_length": run.asked_length}
-    hooks = _Hooks()._hooks(run, team, own_hooks)
-    executor = Executor(model, run.strategy, pipeline, hooks, folder, team, identity)
+    hooks = standard_hooks(params, run.source.manifest, own_hooks, team.is_chief)
+    evaluated = {name: Pipeline(each) for name, each in run.source.evaluated.items()}
+    executor = Executor(model, run.strategy, pipeline, hooks, folder, team, identity, evaluated)
     if state:
         executor.set_state(state)
     else:
@@ -79,40 +71,6 @@ def _model(params: Params, strategy: tf.distribute.Strategy) -> Model:
     with strategy.scope():
         model.build_model(params, TRAIN)
     return model
-
-
-class _Hooks:
-    def _hooks(self, run: Resolved, team: Team, own_hooks: Sequence[Hook]) -> list[Hook]:
-        """In the order of their turns."""
-        params, writes = run.params, team.is_chief
-        evaluate = Evaluate(
-            params.eval.every,
-            {k: Pipeline(v) for k, v in run.source.evaluated.items()},
-            params.eval.at_start,
-        )
-        hooks = [SaveOnSignal(), NonFiniteGuard(), ProgressBar(), *([Journal()] if writes else [])]
-        if params.train.ema_decay:
-            hooks.append(MovingAverage(params.train.ema_decay))
-        if params.train.unfreeze:
-            hooks.append(Unfreeze(params.train.unfreeze))
-        hooks += [LogLosses(params.train.log_every), evaluate]
-        if params.enable_summary and writes:
-            board = TensorBoard()
-            hooks += [
-                board,
-                *([Pictures(board, evaluate)] if run.source.manifest.task else []),
-                Histograms(params.summary.histograms_every, board),
-            ]
-        if params.summary.profile_steps and writes:
-            hooks.append(Profile(*params.summary.profile_steps))
-        if params.eval.keep_best:
-            hooks.append(EarlyStopping(params.eval.keep_best[0], params.eval.early_stopping))
-        keep = KeepBest(params.eval.keep_best, evaluate, run.source.manifest)
-        return [
-            *hooks,
-            *own_hooks,
-            *([keep, Save(params.train.checkpoint_every)] if writes else []),
-        ]
 
 
 def _warn_of_a_poor_start(executor: Executor, report: Report | None) -> None:

@@ -45,7 +45,7 @@ class Traces(detection.Hook):
         self.steps.append(executor.progress.step)
 
     def end(self, executor):
-        functions = executor.train_step.function, executor.hooks["Evaluate"]._eval_step.function
+        functions = executor.train_step.function, executor.eval_step.function
         self.counts = [function.experimental_get_tracing_count() for function in functions]
 
 

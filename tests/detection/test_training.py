@@ -176,12 +176,12 @@ def test_broken_weights_are_rolled_back(train, caplog):
 
     run = train("train.checkpoint_every=5", hooks=[Break()])
     assert caplog.text.count("Skipped step 8") == 5
-    assert "Going back to step 5" in caplog.text
+    assert "Rolling back to step 5" in caplog.text
     assert [record["step"] for record in journal(run.model_dir, "train")] == list(range(1, 13))
 
 
 def test_a_run_that_never_recovers_stops_with_advice(train):
-    with pytest.raises(TrainingError, match=r"going back 3 times\. Lower train\.learning_rate"):
+    with pytest.raises(TrainingError, match=r"after 3 rollbacks\. Lower train\.learning_rate"):
         train(f"toy.poisoned_rows={list(range(8))}")
 
 
