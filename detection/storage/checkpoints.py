@@ -109,11 +109,11 @@ def load(path: Path) -> State:
 
 def numbered(names: Iterable[str]) -> list[str]:
     """Makes keys unique by numbering the repeats: `a`, `a2`, `a3`."""
-    keys: list[str] = []
+    keys: dict[str, None] = {}
     for name in names:
         options = (f"{name}{n}" if n > 1 else name for n in itertools.count(1))
-        keys.append(next(key for key in options if key not in keys))
-    return keys
+        keys[next(key for key in options if key not in keys)] = None
+    return list(keys)
 
 
 def _checksum(arrays: dict[str, np.ndarray], values: str) -> str:

@@ -42,7 +42,7 @@ class Checkpointer:
     def restore(self, state: State) -> Progress:
         values = json.loads(json.dumps(state.values))  # a copy, since it may be restored again
         variables, arrays = self._variables(), state.arrays
-        if "optimizer/0" in arrays:
+        if "optimizer/0" in arrays:  # only format 1 has this name
             arrays = self._from_format_1(arrays, values)
         if odd := [name for name in mismatches(variables, arrays) if not name.startswith("hooks/")]:
             raise InputError(
@@ -57,7 +57,7 @@ class Checkpointer:
         return progress
 
     def _from_format_1(self, arrays: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-        """Format 1 has slots by position, hooks by class, and perhaps automatic layer names."""
+        """Renames slots from positions, hooks from classes, and layers from automatic names."""
         classes = numbered(type(hook).__name__ for hook in self.hooks.values())
         keys, progress = dict(zip(classes, self.hooks, strict=True)), values["progress"]
         values["hooks"] = {keys.get(old, old): each for old, each in values["hooks"].items()}

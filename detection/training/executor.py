@@ -25,14 +25,16 @@ from modeling.metrics.evaluator import Evaluation, Metrics
 
 
 class Executor:
-    """Trains a model. Logging, evaluating, saving and stopping early are all hooks.
+    """Trains a model:
 
-    every hook begins
-    until the last step, or until a hook stops the run:
-        update the weights, until a hook is due or `iterations_per_loop` steps are made
-        in order, every hook observes the step, and runs if it is due
-        if a step was skipped, since a number was not finite: tell the hooks
-    every hook ends
+        every hook begins
+        until the last step, or until a hook stops the run:
+            update the weights, until a hook is due or `iterations_per_loop` steps are made
+            in order, every hook observes the step, and runs if it is due
+            if a step was skipped, since a number was not finite: tell the hooks
+        every hook ends
+
+    Logging, evaluating, keeping the best model, saving and stopping early are all hooks.
     """
 
     def __init__(
