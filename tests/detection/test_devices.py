@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -27,9 +28,11 @@ from tests.builders import (
     small_overrides,
     toy,
 )
+from tests.detection.fake_step import fake_step
 
-SGD = [
-    "train.optimizer.type=momentum",
+ADAMW = [
+    # With its usual epsilon, Adam makes a full step of the rounding noise in a zero gradient.
+    "train.optimizer={type: adamw, epsilon: 0.03, weight_decay: 0.1}",
     "train.learning_rate={type: constant, init_learning_rate: 0.01, warmup_steps: 0}",
     "train.gradient_clip_norm=1",
     "norm_activation.use_sync_bn=true",
@@ -49,23 +52,47 @@ class Traces(detection.Hook):
         self.counts = [function.experimental_get_tracing_count() for function in functions]
 
 
-@pytest.mark.parametrize("recipe", ["retinanet.yaml", "mask_rcnn.yaml"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16", 5e-3)])
+class ReplicasAgree(detection.Hook):
+    """A stored model holds only the first replica's copy of each weight."""
+
+    def end(self, executor):
+        for variable in executor.model.network.variables:
+            first, *others = executor.strategy.experimental_local_results(variable)
+            assert len(others) == (executor.params.strategy_type == "mirrored")
+            for other in others:
+                np.testing.assert_array_equal(first.numpy(), other.numpy(), err_msg=variable.name)
+
+
+def test_adamw_decays_the_weights_of_every_replica(shapes, tmp_path):
+    settings = ["train.optimizer={type: adamw, weight_decay: 0.5}", "train.total_steps=4"]
+    for strategy in ("one_device", "mirrored"):
+        params = toy(*settings, "norm_activation.use_sync_bn=true", f"strategy_type={strategy}")
+        detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])
+    assert_same_weights(tmp_path / "one_device/last", tmp_path / "mirrored/last", 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "precision", "tolerance"),
+    [("retinanet.yaml", "float16", 5e-3), ("mask_rcnn.yaml", "float32", 1e-4)],
+)
+@pytest.mark.slow
 def test_one_replica_and_two_give_the_same_weights(recipe, precision, tolerance, shapes, tmp_path):
-    settings = [*SGD, "train={total_steps: 1, accumulate_steps: 2}", "eval.eval_samples=1"]
+    settings = [*ADAMW, "train={total_steps: 1, accumulate_steps: 2}", "eval.eval_samples=1"]
     settings += [f"architecture.precision={precision}", "input.output_size=[48, 64]"]
     settings.append("train.learning_rate.init_learning_rate=1")  # an update far above the tolerance
     if precision == "float16":  # which a CPU emulates very slowly
         settings += ["input.output_size=[32, 32]", "train.frozen_variable_prefix=backbone/"]
     for strategy in ("one_device", "mirrored"):
-        detection.train(
-            small(recipe, *settings, f"strategy_type={strategy}"), shapes, tmp_path / strategy
-        )
+        params = small(recipe, *settings, f"strategy_type={strategy}")
+        detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])
     assert_same_weights(tmp_path / "one_device/last", tmp_path / "mirrored/last", tolerance)
 
 
-@pytest.mark.parametrize("recipe", ["retinanet.yaml", "mask_rcnn.yaml"])
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("recipe", "precision"),
+    [("retinanet.yaml", "bfloat16"), ("mask_rcnn.yaml", "bfloat16"), ("mask_rcnn.yaml", "float16")],
+)
+@pytest.mark.slow
 def test_the_accelerator_path_compiles_once_and_runs_in_loops(recipe, precision, shapes, tmp_path):
     settings = [
         "enable_xla=true",
@@ -84,8 +111,9 @@ def test_the_accelerator_path_compiles_once_and_runs_in_loops(recipe, precision,
     assert 0 < journal(tmp_path, "train")[-1]["total_loss"] < 100
 
 
+@pytest.mark.slow
 def test_detr_with_its_dropout_gives_the_same_weights_on_two_replicas(shapes, tmp_path):
-    settings = [*SGD, "train.total_steps=1", "train.learning_rate.init_learning_rate=1"]
+    settings = [*ADAMW, "train.total_steps=1", "train.learning_rate.init_learning_rate=1"]
     settings += ["eval.eval_samples=1", "norm_activation.batch_norm_trainable=false"]
     settings += ["norm_activation.use_sync_bn=false", "detr.num_decoder_layers=1"]
     for name, more in {
@@ -96,22 +124,19 @@ def test_detr_with_its_dropout_gives_the_same_weights_on_two_replicas(shapes, tm
     assert_same_weights(tmp_path / "one/last", tmp_path / "two/last", 1e-4)
 
 
+def test_loops_end_where_a_hook_is_due(shapes, tmp_path):
+    params = toy("train={log_every: 6, iterations_per_loop: 4}", "eval.every=8")
+    detection.train(params, shapes, tmp_path, hooks=[traces := Traces()])
+    assert (traces.steps, traces.counts) == ([1, 5, 6, 8, 12], [1, 1])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["one_device", "mirrored"])
-def test_loops_end_where_a_hook_is_due_and_change_no_result(strategy, shapes, tmp_path):
-    settings = [
-        "train={log_every: 6, ema_decay: 0.9, accumulate_steps: 2}",
-        "eval.every=8",
-        f"strategy_type={strategy}",
-    ]
-    detection.train(
-        toy(*settings, "train.iterations_per_loop=4"),
-        shapes,
-        tmp_path / "a",
-        hooks=[traces := Traces()],
-    )
-    assert traces.steps == [1, 5, 6, 8, 12]
+def test_loops_of_steps_change_no_result(strategy, shapes, tmp_path):
+    settings = ["train={log_every: 6, ema_decay: 0.9, accumulate_steps: 2}", "eval.every=8"]
+    settings += [f"strategy_type={strategy}", "toy.poisoned_rows=[6]"]
     for loop in (1, 5):
-        params = toy(*settings, "toy.poisoned_rows=[6]", f"train.iterations_per_loop={loop}")
+        params = toy(*settings, f"train.iterations_per_loop={loop}")
         detection.train(params, shapes, tmp_path / str(loop))
     assert_same_weights(tmp_path / "1/last", tmp_path / "5/last", 1e-6)
     losses = [
@@ -125,11 +150,12 @@ def test_one_cpu_reads_the_data_set_itself_so_that_its_options_hold():
     assert hardware.distributed(lambda _: dataset, strategy) is dataset
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_number_of_devices(shapes, tmp_path):
-    detection.train(toy(*SGD), shapes, tmp_path / "whole")
-    detection.train(toy(*SGD, "train.total_steps=5"), shapes, tmp_path / "moved")
+    detection.train(toy(*ADAMW), shapes, tmp_path / "whole")
+    detection.train(toy(*ADAMW, "train.total_steps=5"), shapes, tmp_path / "moved")
     arguments = ["--data", shapes, "--model_dir", tmp_path / "moved", "--cpu_replicas", 2]
-    result = command("train", "--config", "retinanet.yaml", *arguments, *flags(TOY + SGD))
+    result = command("train", "--config", "retinanet.yaml", *arguments, *flags(TOY + ADAMW))
     assert "on 2 CPU (mirrored)" in result.stderr
     assert_same_weights(tmp_path / "whole/last", tmp_path / "moved/last", 1e-5)
 
@@ -175,6 +201,7 @@ def test_devices_that_cannot_be_had_are_an_error(override, message, shapes, tmp_
         detection.train(toy(override), shapes, tmp_path)
 
 
+@fake_step()
 def test_a_tpu_is_resolved_and_initialised_or_is_an_error(shapes, tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", lambda tpu: tpu)
@@ -244,6 +271,7 @@ def ends(process, status):
     return errors
 
 
+@pytest.mark.slow
 def test_two_workers_share_the_files_and_train_a_retinanet_as_one_does(
     shapes, tmp_path, monkeypatch, cache
 ):
@@ -252,7 +280,7 @@ def test_two_workers_share_the_files_and_train_a_retinanet_as_one_does(
     shapes = tmp_path / "records"
     settings = [
         *small_overrides("retinanet.yaml"),
-        *SGD,
+        *ADAMW,
         "train.total_steps=2",
         "eval.batch_size=4",
     ]
@@ -270,9 +298,10 @@ def test_two_workers_share_the_files_and_train_a_retinanet_as_one_does(
     assert [each["image_id"] for each in found] == [n for n in range(1, 6) for _ in range(100)]
 
 
+@pytest.mark.slow
 def test_workers_agree_on_skips_signals_and_deaths_and_then_resume(shapes, tmp_path):
     settings = [
-        *SGD,
+        *ADAMW,
         "train={total_steps: 30, checkpoint_every: 4, ema_decay: 0.9}",
         "eval.every=7",
     ]

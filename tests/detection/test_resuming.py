@@ -15,6 +15,7 @@ from detection import InputError, TrainingError
 from detection.storage import checkpoints
 from detection.storage.run_folder import RunFolder
 from tests.builders import ROOT, TOY, assert_same_weights, flags, journal, small, toy
+from tests.detection.fake_step import fake_step
 
 EVERYTHING = [
     "train.ema_decay=0.9",
@@ -60,8 +61,21 @@ def crashed(params, data, folder, step):
 
 
 @pytest.fixture(scope="module")
-def unbroken(shapes, tmp_path_factory):
+def really_unbroken(shapes, tmp_path_factory):
     return detection.train(toy(*EVERYTHING), shapes, tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.fixture(scope="module")
+def faked_run(shapes, tmp_path_factory):
+    with fake_step():
+        return detection.train(toy(*EVERYTHING), shapes, tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.fixture
+def unbroken(faked_run):
+    """A finished run. It and the runs of the test that asks for it have the fake step."""
+    with fake_step():
+        yield faked_run
 
 
 def assert_same_run(first, second):
@@ -83,6 +97,12 @@ def test_a_resumed_run_equals_an_unbroken_one(step, action, unbroken, shapes, tm
     assert_same_run(tmp_path, unbroken.model_dir)
 
 
+def test_a_resumed_run_of_the_traced_step_equals_an_unbroken_one(really_unbroken, shapes, tmp_path):
+    detection.train(toy(*EVERYTHING), shapes, crashed(toy(*EVERYTHING), shapes, tmp_path, 8))
+    assert_same_run(tmp_path, really_unbroken.model_dir)
+
+
+@fake_step()
 def test_a_run_resumes_from_its_evaluation_at_the_start(shapes, tmp_path):
     params = toy(*EVERYTHING, "eval.at_start=true")
     detection.train(params, shapes, crashed(params, shapes, tmp_path / "broken", 2))
@@ -105,6 +125,7 @@ def test_a_signal_during_an_evaluation_loses_neither_it_nor_the_step(unbroken, s
 
 
 @pytest.mark.parametrize("recipe", ["retinanet.yaml", "mask_rcnn.yaml"])
+@pytest.mark.slow
 def test_the_real_models_resume_bit_for_bit(recipe, shapes, tmp_path):
     params = small(
         recipe, "train.total_steps=6", "train.checkpoint_every=3", "train.keep_checkpoints=2"
@@ -115,7 +136,8 @@ def test_the_real_models_resume_bit_for_bit(recipe, shapes, tmp_path):
     assert_same_weights(tmp_path / "first/last", tmp_path / "second/last")
 
 
-def test_a_process_exits_by_its_signal_and_goes_on_after_a_kill(unbroken, shapes, tmp_path):
+@pytest.mark.slow
+def test_a_process_exits_by_its_signal_and_goes_on_after_a_kill(really_unbroken, shapes, tmp_path):
     slowed = (
         "import sys, time, detection.cli; from detection import Executor as E; s = E.step;"
         "E.step = lambda *a: time.sleep(0.15) or s(*a); sys.exit(detection.cli.main())"
@@ -135,7 +157,7 @@ def test_a_process_exits_by_its_signal_and_goes_on_after_a_kill(unbroken, shapes
         assert process.returncode == status
     (tmp_path / "checkpoints/step-00000010.safetensors.partial").write_bytes(b"cut off")
     detection.train(toy(*EVERYTHING), shapes, tmp_path)
-    assert_same_run(tmp_path, unbroken.model_dir)
+    assert_same_run(tmp_path, really_unbroken.model_dir)
     assert not list(tmp_path.rglob("*.partial"))
 
 
@@ -226,6 +248,7 @@ def test_resume_from_goes_back_and_sets_the_rest_aside(finished, unbroken, shape
     assert_same_run(aside, unbroken.model_dir)
 
 
+@fake_step()
 def test_the_newest_checkpoints_and_the_best_one_are_kept(shapes, tmp_path, caplog):
     settings = ["train.checkpoint_every=1", "eval.every=3", "toy.scripted=[1, 5, 2, 3]"]
     detection.train(toy(*settings), shapes, tmp_path)

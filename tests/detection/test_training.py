@@ -1,4 +1,4 @@
-"""The executor and its hooks, on a toy model."""
+"""The traced training and evaluation steps, mostly on a toy model."""
 
 import json
 import re
@@ -15,31 +15,10 @@ import tensorflow as tf
 import detection
 from detection import InputError, TrainingError
 from detection.hooks.triggers import Every
-from detection.training.progress import Progress
 from tests.builders import Toy, assert_same_weights, journal, small, stored_weights, toy
+from tests.detection.fake_step import Watch
 
 PLAIN_SGD = ["train.optimizer.type=sgd", "train.learning_rate={type: constant, warmup_steps: 0}"]
-
-
-class Watch(detection.Hook):
-    """Keeps the weights at the start, and after each step at which it is due."""
-
-    def __init__(self, when=None):
-        super().__init__(when)
-        self.weights = {}
-
-    def begin(self, executor):
-        self.run(executor)
-
-    def run(self, executor):
-        variables = executor.model.network.variables
-        self.weights[executor.progress.step] = {each.name: each.numpy() for each in variables}
-
-    def changed(self, first, last):
-        before, after = self.weights[first], self.weights[last]
-        return {
-            name.split("/", 1)[1][:-2] for name in before if (before[name] != after[name]).any()
-        }
 
 
 @pytest.fixture
@@ -90,17 +69,20 @@ def test_zooms_and_mosaics_stop_for_the_plain_ending(train):
 
 
 def test_l2_is_added_once(train):
-    watch = Watch()
-    with_l2 = train("train.total_steps=1", "train.l2_weight_decay=0.5", hooks=[watch])
-    squares = sum((each**2).sum() for name, each in watch.weights[0].items() if "kernel" in name)
-    losses = [
-        journal(run.model_dir, "train")[0]["total_loss"]
-        for run in (with_l2, train("train.total_steps=1"))
-    ]
-    assert losses[0] - losses[1] == pytest.approx(0.5 * squares / 2, rel=1e-4)
+    class PlainLoss(Watch):
+        def begin(self, executor):
+            super().begin(executor)
+            model, batch = executor.model, next(iter(executor.pipeline.training(2)))
+            self.loss = model.build_loss_fn()(batch, model.model_outputs(batch, "train"))
+
+    run = train("train.total_steps=1", "train.l2_weight_decay=0.5", hooks=[plain := PlainLoss()])
+    squares = sum((each**2).sum() for name, each in plain.weights[0].items() if "kernel" in name)
+    added = journal(run.model_dir, "train")[0]["total_loss"] - float(plain.loss["total_loss"])
+    assert added == pytest.approx(0.5 * squares / 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("recipe", ["retinanet.yaml", "mask_rcnn.yaml"])
+@pytest.mark.slow
 def test_accumulated_and_mirrored_batches_give_the_update_of_one_large_batch(
     recipe, shapes, tmp_path
 ):
@@ -112,36 +94,34 @@ def test_accumulated_and_mirrored_batches_give_the_update_of_one_large_batch(
     assert_same_weights(tmp_path / "whole/last", tmp_path / "parted/last", atol=1e-5)
 
 
-@pytest.mark.parametrize("strategy", ["off", "mirrored"])
-def test_every_strategy_gives_the_same_weights_and_scores_each_image_once(strategy, train):
+@pytest.mark.slow
+def test_every_strategy_gives_the_same_weights_and_scores_each_image_once(train):
     settings = ["norm_activation.use_sync_bn=true", "train.ema_decay=0.5", "toy.poisoned_rows=[1]"]
-    settings += PLAIN_SGD
-    runs = [train(*settings, "eval.batch_size=4", f"strategy_type={s}") for s in ("auto", strategy)]
-    assert_same_weights(*(run.model_dir / "model" for run in runs), atol=1e-4)
-    assert json.loads((runs[1].model_dir / "predictions.json").read_text()) == [0, 1, 2, 3, 4]
+    settings += ["train.optimizer={type: adamw, weight_decay: 0.5}", "eval.batch_size=4"]
+    first, *others = (train(*settings, f"strategy_type={s}") for s in ("auto", "off", "mirrored"))
+    for run in others:
+        assert_same_weights(first.model_dir / "model", run.model_dir / "model", atol=1e-4)
+        assert json.loads((run.model_dir / "predictions.json").read_text()) == [0, 1, 2, 3, 4]
 
 
 def test_float16_lowers_its_loss_scale_without_complaint(train, caplog):
+    class Scales(detection.Hook):
+        def begin(self, executor):
+            self.scales = [float(executor.train_step.loss_scale)]
+
+        def skipped(self, executor):
+            self.scales.append(float(executor.train_step.loss_scale))
+
     settings = [*PLAIN_SGD, "train.total_steps=3", "train.learning_rate.init_learning_rate=0.01"]
-    half = train(*settings, "architecture.precision=float16")
+    settings.append("input={aug_mosaic: 1}")  # more objects to count, and so larger gradients
+    half = train(*settings, "architecture.precision=float16", hooks=[hook := Scales()])
+    assert len(hook.scales) > 1
+    assert hook.scales == [4096 / 2**skips for skips in range(len(hook.scales))]
     assert half.last_step == 3
     assert "Skipped" not in caplog.text
     assert all(
         np.isfinite(each).all() for each in stored_weights(half.model_dir / "model").values()
     )
-
-
-def test_the_model_is_the_moving_average_while_training_goes_on_from_the_weights(train):
-    watch, raw = Watch(), Watch()
-    run = train("train.ema_decay=0.3", "eval.every=2", "train.total_steps=6", hooks=[watch])
-    train("train.total_steps=6", hooks=[raw])
-    for name, stored in stored_weights(run.model_dir / "last").items():
-        average = watch.weights[0][name]
-        for step in range(1, 7):
-            decay = min(0.3, (1 + step) / (10 + step))
-            average = decay * average + (1 - decay) * watch.weights[step][name]
-        np.testing.assert_allclose(stored, average, atol=1e-6)
-        np.testing.assert_array_equal(watch.weights[6][name], raw.weights[6][name])
 
 
 def test_a_step_that_is_not_finite_changes_nothing_and_names_its_images(train, caplog):
@@ -163,26 +143,6 @@ def test_a_step_that_is_not_finite_changes_nothing_and_names_its_images(train, c
     assert run.last_step == 12
     assert compare.skips >= 3  # one in each epoch
     assert re.search(r"Skipped step \d+: .*train_0003\.png", caplog.text)
-
-
-def test_broken_weights_are_rolled_back(train, caplog):
-    class Break(detection.Hook):
-        done = False
-
-        def run(self, executor):
-            if executor.progress.step == 7 and not self.done:
-                executor.model.network.layers[-1].bias.assign([np.nan])
-                self.done = True
-
-    run = train("train.checkpoint_every=5", hooks=[Break()])
-    assert caplog.text.count("Skipped step 8") == 5
-    assert "Rolling back to step 5" in caplog.text
-    assert [record["step"] for record in journal(run.model_dir, "train")] == list(range(1, 13))
-
-
-def test_a_run_that_never_recovers_stops_with_advice(train):
-    with pytest.raises(TrainingError, match=r"after 3 rollbacks\. Lower train\.learning_rate"):
-        train(f"toy.poisoned_rows={list(range(8))}")
 
 
 @pytest.mark.parametrize(
@@ -211,76 +171,6 @@ def test_a_failing_step_says_where_or_what_to_lower(fault, message, train, monke
         train()
 
 
-SCORES = ["eval.every=2", "toy.scripted=[1, 9, 2, 7, 6, 3]"]
-
-
-@pytest.mark.parametrize(
-    ("criteria", "winner", "kept"),
-    [
-        ("[{metric: AP, keep: 2}]", 4, [4, 8]),
-        ("[{metric: AP, smoothing: 2}, {metric: opposite}]", 10, [2, 10]),
-        ("[{metric: AP, mode: min}]", 2, [2]),
-        ("[]", 12, []),
-    ],
-)
-def test_the_best_models_are_kept_beside_the_last(criteria, winner, kept, train):
-    run = train(*SCORES, f"eval.keep_best={criteria}", hooks=[watch := Watch()])
-    assert run.metrics["step"] == winner
-    assert [int(path.name[5:]) for path in sorted(run.model_dir.glob("best/*"))] == kept
-    for folder, step in (("model", winner), ("last", 12)):
-        for name, stored in stored_weights(run.model_dir / folder).items():
-            np.testing.assert_array_equal(stored, watch.weights[step][name])
-
-
-@pytest.mark.parametrize(
-    ("more", "last_step"),
-    [
-        ("eval.every=6", 12),
-        ("eval.every=0", 12),
-        ("eval={every: 2, early_stopping: {patience: 2}}", 4),
-        ("eval.early_stopping.target=9", 0),
-    ],
-)
-def test_the_starting_model_stays_if_training_does_not_beat_it(more, last_step, train):
-    run = train("eval.at_start=true", "toy.scripted=[9, 1, 2]", more, hooks=[watch := Watch()])
-    assert (run.last_step, run.metrics["step"], run.metrics["AP"]) == (last_step, 0, 9)
-    for name, stored in stored_weights(run.model_dir / "model").items():
-        np.testing.assert_array_equal(stored, watch.weights[0][name])
-
-
-@pytest.mark.parametrize(
-    ("rule", "step", "reason"),
-    [
-        ("patience=3", 10, "AP did not improve in 3 evaluations"),
-        ("target=8", 4, "AP reached its target of 8"),
-    ],
-)
-def test_early_stopping(rule, step, reason, train):
-    run = train(*SCORES, f"eval.early_stopping.{rule}")
-    assert (run.last_step, run.stop_reason, run.metrics["step"]) == (step, reason, 4)
-
-
-def test_a_users_hooks_have_our_triggers_and_may_stop_the_run(train):
-    class Stop(detection.Hook):
-        def run(self, executor):
-            executor.stop("enough")
-
-    triggers = [Every("0.75 epochs"), detection.NewBest("AP"), detection.NoGain(2, "AP")]
-    watches = [Watch(trigger) for trigger in triggers]
-    run = train(*SCORES, hooks=[*watches, Stop(Every(11))])
-    assert [list(watch.weights)[1:] for watch in watches] == [[3, 6, 9], [2, 4], [8]]
-    assert (run.stop_reason, journal(run.model_dir, "val")[-1]["step"]) == ("enough", 11)
-
-
-def test_a_trigger_in_minutes_fires_once_a_period():
-    trigger = Every("0.5 minutes")
-    times = [10, 29, 31, 40, 59, 95, 96]
-    assert [t for step, t in enumerate(times) if trigger.fires(Progress(step, seconds=t))] == [
-        31,
-        95,
-    ]
-
-
 def test_several_sets_are_evaluated_with_their_loss(train, shapes):
     other = f"data.more_val={{other: {shapes / 'annotations/instances_train.json'}}}"
     settings = [
@@ -305,13 +195,7 @@ def test_an_unknown_metric_is_refused_before_training(shapes, tmp_path):
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
-def test_lengths_count_in_epochs_of_a_settable_size(train):
-    run = train(
-        "train.samples_per_epoch=20", "train.total_steps=0.5 epochs", "eval.every=0.2 epochs"
-    )
-    assert [record["step"] for record in journal(run.model_dir, "val")] == [2, 4, 5]
-
-
+@pytest.mark.slow
 def test_a_run_in_minutes_records_its_steps_and_can_be_resumed_and_repeated(
     train, shapes, tmp_path
 ):
@@ -327,12 +211,7 @@ def test_a_run_in_minutes_records_its_steps_and_can_be_resumed_and_repeated(
     assert_same_weights(run.model_dir / "last", tmp_path / "last")
 
 
-def test_a_failing_summary_does_not_end_the_run(train, monkeypatch, caplog):
-    monkeypatch.setattr(tf.summary, "scalar", lambda *args: 1 / 0)
-    assert train("enable_summary=true").last_step == 12
-    assert "summary failed" in caplog.text
-
-
+@pytest.mark.slow
 def test_tensorboard_reads_a_resumed_run_back_with_no_step_twice(shapes, tmp_path):
     class Crash(detection.Hook):
         def run(self, executor):
