@@ -1,9 +1,12 @@
 """Small data sets and small models. Only tests marked `hub` download anything."""
 
 import logging
+import os
+import pickle
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import detection  # first, since it configures TensorFlow
 from dataloader import demo
@@ -36,15 +39,31 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory):
-    """A COCO folder of 8 training and 5 validation images, with masks."""
-    return demo.draw(tmp_path_factory.mktemp("shapes"), images={"train": 8, "val": 5})
+def once(tmp_path_factory):
+    """`once(name, make)` returns `make(folder)`. One worker calls it, and the others wait."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def once(name, make):
+        result = root / f"{name}.pickle"
+        with FileLock(root / f"{name}.lock"):
+            if not result.exists():
+                result.write_bytes(pickle.dumps(make(tmp_path_factory.mktemp(name))))
+        return pickle.loads(result.read_bytes())
+
+    return once
 
 
 @pytest.fixture(scope="session")
-def trained(shapes, tmp_path_factory):
+def shapes(once):
+    """A COCO folder of 8 training and 5 validation images, with masks."""
+    return once("shapes", lambda folder: demo.draw(folder, images={"train": 8, "val": 5}))
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, once):
     """A finished run of a RetinaNet that has learnt a little."""
     from tests.builders import small
 
     params = small("retinanet.yaml", "train.total_steps=60", "eval.every=30", "enable_summary=true")
-    return detection.train(params, shapes, tmp_path_factory.mktemp("trained"))
+    return once("trained", lambda folder: detection.train(params, shapes, folder))
