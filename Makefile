@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint docs lock
+.PHONY: install demo test test-slow test-all lint docs lock
 
 install: .venv/installed
 
@@ -15,7 +16,13 @@ demo: install
 	$(BIN)/python train.py --config retinanet.yaml
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadscope
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

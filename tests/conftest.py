@@ -15,6 +15,12 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 def pytest_configure(config):
+    # Tensors this small gain nothing from more threads, and each core has a worker. It also keeps
+    # the order of sums, and so what a seeded run learns, independent of the number of cores.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    if config.getoption("numprocesses", None):
+        return  # this process only hands the tests out
+
     import tensorflow as tf
 
     # Two logical CPUs, for the mirrored strategy. This must come before TensorFlow's first use.

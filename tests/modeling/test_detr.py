@@ -77,6 +77,7 @@ def test_more_objects_than_queries_point_to_another_recipe(tmp_path, caplog):
     assert "detr.num_queries drops all past 10. For images as crowded as these, use" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_published_weights_detect_what_the_reference_does(shared):
     predictor = detection.load(PUBLISHED)
@@ -87,6 +88,7 @@ def test_the_published_weights_detect_what_the_reference_does(shared):
     np.testing.assert_allclose(found.boxes, reference, atol=1)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_known_classes_keep_their_weights_and_the_backbone_starts_other_models(tmp_path):
     for name in ("config.json", "model.safetensors", "preprocessor_config.json"):

@@ -154,6 +154,7 @@ def resnet_in_numpy(weights, image):
         yield x
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("depth", [18, 50])
 def test_an_imported_resnet_computes_what_its_weights_mean(depth):
