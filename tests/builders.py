@@ -51,6 +51,19 @@ SMALL_HEADS = {
         "postprocess.max_total_size=20",
     ],
 }
+# Without ImageNet's weights, the backbone needs the full rate, and small shapes a finer level.
+FROM_SCRATCH = [
+    "train.learning_rate={init_learning_rate: 4e-3, backbone_factor: 1}",
+    "architecture={min_level: 2, max_level: 3}",
+    "anchor.anchor_size=5",
+]
+ACCURATE = [
+    *FROM_SCRATCH,
+    "fpn.fpn_feat_dims=32",
+    "retinanet_head.num_convs=2",
+    "input.aug_mosaic=0",
+    "train={batch_size: 4, total_steps: 800}",
+]
 
 
 def small_overrides(recipe):

@@ -73,3 +73,25 @@ def trained(shapes, once):
 
     params = small("retinanet.yaml", "train.total_steps=60", "eval.every=30", "enable_summary=true")
     return once("trained", lambda folder: detection.train(params, shapes, folder))
+
+
+@pytest.fixture(scope="session")
+def accurate(once):
+    """A run of a RetinaNet on the whole demo set, from random weights. For slow tests only."""
+    from tests.builders import ACCURATE, small
+
+    params = small("retinanet.yaml", *ACCURATE)
+    return once(
+        "accurate",
+        lambda folder: detection.train(params, demo.draw(folder / "data"), folder / "run"),
+    )
+
+
+@pytest.fixture(scope="session")
+def with_masks(shapes, once):
+    """A run of a Mask R-CNN, scored on the images that it has overfitted. For slow tests only."""
+    from tests.builders import FROM_SCRATCH, small
+
+    params = small("mask_rcnn.yaml", *FROM_SCRATCH, "train.total_steps=200")
+    truth = shapes / "annotations/instances_train.json"
+    return once("with_masks", lambda folder: detection.train(params, truth, folder, val_data=truth))

@@ -25,7 +25,6 @@ from tests.builders import (
     command,
     flags,
     journal,
-    small,
     small_overrides,
     toy,
     write_coco,
@@ -58,15 +57,15 @@ def test_a_runs_metrics_are_those_of_pycocotools_and_of_eval(trained, shapes, tm
     assert [metrics[name] for name in NAMES] == pytest.approx(expected, abs=1e-12)
 
 
-def test_mask_metrics_are_those_of_pycocotools(shapes, tmp_path):
-    truth = shapes / "annotations/instances_train.json"
-    settings = ["train.total_steps=60", "train.learning_rate.init_learning_rate=5e-3"]
-    run = detection.train(small("mask_rcnn.yaml", *settings), truth, tmp_path, val_data=truth)
-    assert run.metrics["mask_AP"] > 0
+@pytest.mark.slow
+def test_mask_metrics_are_those_of_pycocotools(with_masks, shapes):
+    run, truth = with_masks, shapes / "annotations/instances_train.json"
+    results = run.model_dir / "predictions.json"
+    assert run.metrics["mask_AP"] > 0.2
     for kind, prefix in (("bbox", ""), ("segm", "mask_")):
-        expected = by_pycocotools(truth, tmp_path / "predictions.json", kind)
+        expected = by_pycocotools(truth, results, kind)
         assert [run.metrics[prefix + name] for name in NAMES] == pytest.approx(expected, abs=1e-12)
-    assert detection.score(truth, tmp_path / "predictions.json").items() <= run.metrics.items()
+    assert detection.score(truth, results).items() <= run.metrics.items()
 
 
 def test_eval_matches_classes_by_name_and_answers_in_the_datas_ids(
@@ -187,6 +186,7 @@ def test_bad_input_gets_one_message_before_tensorflow_loads(arguments, message, 
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_the_demo_trains_quietly_in_a_new_folder_and_says_what_to_type_next(tmp_path):
     settings = flags([*small_overrides("retinanet.yaml"), "train.total_steps=2"])
     line = [sys.executable, ROOT / "train.py", "--config", "retinanet.yaml", *settings]
@@ -202,6 +202,7 @@ def test_the_demo_trains_quietly_in_a_new_folder_and_says_what_to_type_next(tmp_
     assert f"detection predict runs/{run.name} runs/{run.name}/demo_data/val" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(shapes, tmp_path):
     ours, theirs = pty.openpty()
     arguments = ["train", "--config", "retinanet.yaml", "--data", shapes, "--model_dir", tmp_path]

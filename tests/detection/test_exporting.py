@@ -19,47 +19,56 @@ from modeling.fields.boxes import iou
 from modeling.variables import weights_of
 from modeling.weights import model_folder
 from modeling.weights.model_folder import Manifest
-from tests.builders import resolved, small
+from tests.builders import resolved
+
+AP_TOLERANCES = {"float32": 0.001, "float16": 0.003, "int8": 0.02}
 
 
-def evaluated(model, data, capsys):
+def evaluated(model, data, split, capsys):
     capsys.readouterr()
-    assert cli.main(["eval", str(model), "--data", str(data), "--json"]) == 0
+    assert cli.main(["eval", str(model), "--data", str(data), "--split", split, "--json"]) == 0
     return json.loads(capsys.readouterr().out)
 
 
 @pytest.fixture(scope="module")
-def with_masks(shapes, tmp_path_factory):
-    params = small("mask_rcnn.yaml", "train.total_steps=80")
-    return detection.train(params, shapes, tmp_path_factory.mktemp("with_masks"))
+def export(once):
+    """Converts a run to a format and precision once, however many tests ask."""
+
+    def export(run, format_, precision):
+        def convert(folder):
+            return detection.export(run.model_dir, format_, folder / "file", precision=precision)
+
+        return once(f"{run.params.type}_{format_}_{precision}", convert)
+
+    return export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("run", "format_", "precision"),
+    ("run", "split", "format_", "precision"),
     [
-        ("trained", "saved_model", "float32"),
-        ("trained", "litert", "float16"),
-        ("trained", "litert", "int8"),
-        ("trained", "onnx", "float32"),
-        ("with_masks", "litert", "float32"),
-        ("with_masks", "onnx", "float32"),
+        ("accurate", "val", "saved_model", "float32"),
+        ("accurate", "val", "litert", "float16"),
+        ("accurate", "val", "litert", "int8"),
+        ("accurate", "val", "onnx", "float32"),
+        ("with_masks", "train", "litert", "float32"),
+        ("with_masks", "train", "onnx", "float32"),
     ],
 )
 def test_an_export_has_the_promised_signature_and_the_models_ap(
-    run, format_, precision, shapes, tmp_path, capsys, request
+    run, split, format_, precision, export, shapes, capsys, request
 ):
     run = request.getfixturevalue(run)
-    path = detection.export(run.model_dir, format_, tmp_path / "file", precision=precision)
-    assert [each.name for each in tmp_path.iterdir()] == ["file"]
-    metrics = evaluated(path, shapes, capsys)
-    assert run.metrics["AP50"] > 0
+    path, data = export(run, format_, precision), run.params.data.path
+    assert [each.name for each in path.parent.iterdir()] == ["file"]
+    metrics = evaluated(path, data, split, capsys)
     for key in {"AP", "mask_AP"} & run.metrics.keys():
-        tolerance = 0.02 if precision == "int8" else 0.002
-        assert metrics[key] == pytest.approx(run.metrics[key], abs=tolerance)
+        assert metrics[key] > 0.2
+        assert metrics[key] == pytest.approx(run.metrics[key], abs=AP_TOLERANCES[precision])
 
     runner, classes = formats.FORMATS[format_].open(path)
     assert json.loads(classes)["classes"][3] == {"name": "star", "id": 4}
-    assert str(shapes) not in classes
+    assert data not in classes
     image = np.asarray(Image.open(shapes / "val/val_0001.png").resize((333, 201)))
     outputs = runner(image[None])
     count = run.params.postprocess.max_total_size
@@ -73,23 +82,26 @@ def test_an_export_has_the_promised_signature_and_the_models_ap(
     assert iou(outputs["boxes"][0, :1], expected).max() > 0.8
 
 
-def test_int8_is_not_held_to_the_size_of_the_images_it_was_calibrated_on(trained, shapes, tmp_path):
-    path = detection.export(trained.model_dir, "litert", tmp_path / "file", precision="int8")
+@pytest.mark.slow
+def test_int8_is_not_held_to_the_size_of_the_images_it_was_calibrated_on(accurate, export, shapes):
+    path = export(accurate, "litert", "int8")
     larger = [
         np.asarray(Image.open(each).resize(size))
         for each in sorted(shapes.glob("val/*"))[:4]
         for size in ((900, 700), (700, 800))
     ]
-    pair = detection.load(trained.model_dir), Exported(path, "litert")
+    pair = detection.load(accurate.model_dir), Exported(path, "litert")
     assert np.mean(comparison.agreement(*pair, larger, comparison.TOLERANCES["int8"])) >= 0.9
 
 
+@pytest.mark.slow
 def test_the_check_catches_a_file_that_is_right_at_one_size_only(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(int8, "_of_layers_alone", lambda ranges: ranges)
     with pytest.raises(detection.ExportError, match="detects other things"):
         detection.export(trained.model_dir, "litert", tmp_path / "file", precision="int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_", ["litert", "onnx"])
 def test_detr_is_exported_with_its_shapes_that_follow_the_image(format_, shapes, tmp_path, caplog):
     params = resolved("detr.yaml", "detr.num_decoder_layers=1", "input.shorter_side=48")
@@ -117,6 +129,7 @@ def test_classes_are_the_datas_own_ids_where_those_are_numbers(
     assert found.category_ids == [exported[names.index(label)] for label in found.labels] != []
 
 
+@pytest.mark.slow
 def test_an_export_that_detects_otherwise_is_refused_and_the_old_one_stays(
     trained, tmp_path, monkeypatch, capsys
 ):
