@@ -48,6 +48,7 @@ def our_commands(block):
             yield ["train", *words[2:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_does_what_it_says(page, workplace, trained):
     text = page.read_text("utf-8")
@@ -63,7 +64,10 @@ def test_a_page_does_what_it_says(page, workplace, trained):
         for words in our_commands(block) if language == "sh" else ():
             assert arguments.build_parser().parse_args(words) if not_run else cli.main(words) == 0
 
-    for target in re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", text)):
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files_and_headings(page):
+    for target in re.findall(r"\]\(([^):]+)\)", BLOCK.sub("", page.read_text("utf-8"))):
         file, _, anchor = target.partition("#")
         linked = page.parent / file if file else page
         assert linked.exists(), target

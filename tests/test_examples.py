@@ -56,10 +56,11 @@ def test_an_example_uses_public_names_only(name):
     }
 
 
+@pytest.mark.slow
 def test_fcos_passes_the_checks_and_gets_all_that_a_detector_gets(copied, shapes, tmp_path):
     own = f"type={copied}/fcos.py:FCOS", "fcos.num_filters=24", "fcos.num_convs=1"
     params = small("retinanet.yaml", *own, "train.learning_rate.init_learning_rate=5e-3")
-    assert detection.check(params) == []
+    assert detection.check(params, shapes) == []
     with pytest.raises(detection.InputError, match=r"Did you mean fcos\.reach"):
         small("retinanet.yaml", *own, "fcos.raech=1")
 

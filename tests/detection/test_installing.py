@@ -10,6 +10,9 @@ import pytest
 import detection
 from tests.builders import ROOT, flags, small_overrides
 
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
 
 def run(*line, **options):
     return subprocess.run([str(each) for each in line], capture_output=True, text=True, **options)
@@ -29,17 +32,20 @@ def source(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_install_trains_in_a_folder_with_configs_of_its_own(form, source, shapes, tmp_path):
-    pip, offline = (
-        [sys.executable, "-m", "pip"],
-        ["--no-deps", "--no-build-isolation", "--no-index"],
-    )
-    package = f"git+{source.as_uri()}"
-    if form == "wheel":
-        run(*pip, "wheel", *offline, "-w", tmp_path, source, check=True)
-        (package,) = tmp_path.glob("*.whl")
-    run(*pip, "install", *offline, "--target", tmp_path / "site", package, check=True)
+def install(package, site):
+    """Returns the files of our packages, with their content."""
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package, check=True)
+    files = [each for each in site.rglob("*") if each.is_file() and ".dist-info" not in str(each)]
+    return {each.relative_to(site): each.read_bytes() for each in files}
+
+
+@pytest.mark.slow
+def test_a_wheel_installs_what_git_does_and_trains_beside_a_users_own_configs(
+    source, shapes, tmp_path
+):
+    run(*PIP, "wheel", *OFFLINE, "-w", tmp_path, source, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert install(wheel, tmp_path / "site") == install(f"git+{source.as_uri()}", tmp_path / "git")
     work = tmp_path / "work"
     (work / "configs").mkdir(parents=True)
     (work / "configs/__init__.py").touch()

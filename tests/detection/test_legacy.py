@@ -119,6 +119,7 @@ def test_params_override_takes_all_its_legacy_forms(tmp_path):
         assert (params.input.output_size, params.eval.every) == ((64, 32), 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["retinanet", "mask_rcnn"])
 def test_the_legacy_command_line_trains_and_evaluates(kind, records, shapes, tmp_path, capsys):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(legacy_params(kind).as_dict()))
@@ -186,7 +187,7 @@ def test_a_run_lives_in_a_bucket_and_resumes_from_it(shapes, tmp_path):
     assert detection.load(run.model_dir).class_names[0] == "disc"
 
 
-@pytest.mark.parametrize("depth", [18, 50])
+@pytest.mark.parametrize("depth", [18, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_tensorflow_1_resnet_gives_the_legacy_features_and_freezes_alike(depth, tmp_path):
     params = legacy_params("retinanet", depth)
     _, network = legacy_model(params)
@@ -221,8 +222,9 @@ def test_a_tensorflow_1_resnet_gives_the_legacy_features_and_freezes_alike(depth
         )
 
 
+@pytest.mark.slow
 def test_a_legacy_retinanet_keeps_its_outputs_and_losses_and_becomes_a_model(records, tmp_path):
-    params = legacy_params("retinanet", 50)
+    params = legacy_params("retinanet")
     theirs, network = legacy_model(params)
     path = tf.train.Checkpoint(model=network, optimizer=network.optimizer).save(
         str(tmp_path / "ctl_step_9.ckpt")
@@ -279,6 +281,7 @@ def test_a_legacy_retinanet_keeps_its_outputs_and_losses_and_becomes_a_model(rec
     )
 
 
+@pytest.mark.slow
 def test_a_legacy_mask_rcnn_keeps_all_but_its_roi_heads(tmp_path, caplog):
     params = legacy_params("mask_rcnn")
     theirs, network = legacy_model(params)
@@ -318,6 +321,7 @@ def test_a_legacy_mask_rcnn_keeps_all_but_its_roi_heads(tmp_path, caplog):
     assert (distances <= 1.5).mean() >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice",
     [

@@ -103,6 +103,7 @@ def test_a_fault_is_named_in_the_authors_terms(kind, check, advice):
     assert advice in first.fault
 
 
+@pytest.mark.slow
 def test_boxes_in_the_wrong_order_are_noticed(monkeypatch):
     monkeypatch.setattr(model_check, "_STEPS", 80)
     rate = "train.learning_rate.init_learning_rate=5e-3"

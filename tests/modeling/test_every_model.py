@@ -29,16 +29,14 @@ def build(recipe, *overrides):
     return settings.model_class(params.type)(params)
 
 
+def losses_and_gradients(model, inputs):
+    with tf.GradientTape() as tape:
+        losses = model.build_loss_fn()(inputs, model.model_outputs(inputs, "train"))
+    return losses, tape.gradient(losses["total_loss"], model.network.trainable_variables)
+
+
 def gradient_step(model, **options):
-    variables = model.network.trainable_variables
-
-    @tf.function(autograph=False, **options)
-    def step(inputs):
-        with tf.GradientTape() as tape:
-            losses = model.build_loss_fn()(inputs, model.model_outputs(inputs, "train"))
-        return losses, tape.gradient(losses["total_loss"], variables)
-
-    return step
+    return tf.function(lambda x: losses_and_gradients(model, x), autograph=False, **options)
 
 
 def detect(model, inputs):
@@ -51,7 +49,8 @@ def assert_finite(tensors):
 
 @functools.cache
 def shared_step(recipe):
-    return gradient_step(build(recipe))
+    """It runs eagerly: a trace costs more than the few calls that it would serve."""
+    return functools.partial(losses_and_gradients, build(recipe))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -111,6 +110,7 @@ def test_bfloat16_stays_close_to_float32(recipe):
     assert float(losses["total_loss"]) == pytest.approx(float(exact["total_loss"]), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", FINE_TUNING)
 def test_xla_compiles_the_steps_and_gives_the_same_losses(recipe):
     model = build(recipe)
@@ -126,13 +126,15 @@ def test_xla_compiles_the_steps_and_gives_the_same_losses(recipe):
     np.testing.assert_allclose(found["scores"], detect(model, batch(OBJECTS))["scores"], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", FINE_TUNING)
-def test_the_checks_for_users_models_pass(recipe):
+def test_the_checks_for_users_models_pass(recipe, shapes):
     rate = "train.learning_rate={init_learning_rate: 2e-3, backbone_factor: 1}"
     quick = ["detr={dropout: 0, num_decoder_layers: 1}"] if "detr" in recipe else []
-    assert detection.check(small(recipe, rate, *quick)) == []
+    assert detection.check(small(recipe, rate, *quick), shapes) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [each for each in RECIPES if each not in FINE_TUNING])
 def test_a_few_images_are_overfitted_and_the_saved_model_detects_the_same(recipe, tmp_path):
     model = build(
