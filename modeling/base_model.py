@@ -133,7 +133,7 @@ class Model(abc.ABC):
         """The optimizer of `train.optimizer`, with the schedule and its groups of variables."""
         train = self.params.train
         decays = self._matcher(train.regularization_variable_regex or "")
-        return optimizers.build_optimizer(train, self.learning_rate, self._rate_factors(), decays)
+        return optimizers.build_optimizer(train, self.learning_rate, self._rate_factor_fn(), decays)
 
     def make_filter_trainable_variables_fn(self) -> Callable[[Variables], list[tf.Variable]]:
         """`fn(variables)` gives those that `train.frozen_variable_prefix` does not match."""
@@ -186,20 +186,24 @@ class Model(abc.ABC):
     def _matcher(self, pattern: str) -> Callable[[str], bool]:
         return matcher(pattern, vars(self).get("network"))
 
-    def _rate_factors(self) -> dict[str, float]:
-        """The factor on each variable's learning rate, from its group and its depth."""
+    def _rate_factor_fn(self) -> Callable[[str], float]:
+        """`fn(name)` is the factor on a variable's learning rate, from its group and its depth."""
         settings, variables = self.params.train.learning_rate, self.network.variables
-        factors = {each.name: 1.0 for each in variables}
         for group in settings.groups:
             self.matching(variables, group.variables, "train.learning_rate.groups")
-        for group in reversed(settings.all_groups):
-            factors |= dict.fromkeys(filter(self._matcher(group.variables), factors), group.factor)
-        if settings.layer_decay != 1:
-            in_backbone = [name for name in factors if name.startswith("backbone/")]
-            depths = {name: backbone_class(self.params).depth(name) for name in in_backbone}
-            for name, depth in depths.items():
-                factors[name] *= settings.layer_decay ** (max(depths.values()) - depth)
-        return factors
+        groups = [(self._matcher(group.variables), group.factor) for group in settings.all_groups]
+        depths = {
+            each.name: backbone_class(self.params).depth(each.name)
+            for each in variables
+            if settings.layer_decay != 1 and each.name.startswith("backbone/")
+        }
+        deepest = max(depths.values(), default=0)
+
+        def factor_of(name: str) -> float:
+            factor = next((factor for matches, factor in groups if matches(name)), 1.0)
+            return factor * settings.layer_decay ** (deepest - depths.get(name, deepest))
+
+        return factor_of
 
 
 def task_of(model: Model) -> Task:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 import tf_keras
@@ -37,7 +37,7 @@ class Adam(tf_keras.optimizers.Adam):
 class _ByVariable(tf_keras.optimizers.Optimizer):
     """Mixed into any optimizer, to choose each variable's learning rate and decay by its name."""
 
-    factors: Mapping[str, float]
+    factor_of: Callable[[str], float]
     decays: Callable[[str], bool]
     _factor = 1.0
 
@@ -58,7 +58,7 @@ class _ByVariable(tf_keras.optimizers.Optimizer):
 
     @contextlib.contextmanager
     def _rate_of(self, variable: tf.Variable) -> Iterator[None]:
-        self._factor = self.factors.get(re.sub(r"/replica_\d+:", ":", variable.name), 1.0)
+        self._factor = self.factor_of(re.sub(r"/replica_\d+:", ":", variable.name))
         yield
         self._factor = 1.0
 
@@ -76,12 +76,15 @@ _OPTIMIZERS = {
 
 
 def build_optimizer(
-    train: Train, schedule: Schedule, factors: Mapping[str, float], decays: Callable[[str], bool]
+    train: Train,
+    schedule: Schedule,
+    factor_of: Callable[[str], float],
+    decays: Callable[[str], bool],
 ) -> tf_keras.optimizers.Optimizer:
-    """By a variable's name, `factors` scales its learning rate and `decays` allows its decay."""
+    """By a variable's name, `factor_of` scales its learning rate and `decays` allows its decay."""
     kind = train.optimizer.type
     options = {name: getattr(train.optimizer, name) for name in OPTIMIZER_OPTIONS[kind]}
-    by_variable = {"factors": factors, "decays": staticmethod(decays)}
+    by_variable = {"factor_of": staticmethod(factor_of), "decays": staticmethod(decays)}
     rule = type(_OPTIMIZERS[kind].__name__, (_ByVariable, _OPTIMIZERS[kind]), by_variable)
     return rule(
         learning_rate=schedule,
