@@ -19,6 +19,9 @@ RENAMED_LAYERS = {
     "batch_normalization": "norm",
     "conv2d_2": "heat",
 }
+# Batch normalisation cancels a bias before it, whose gradient is then rounding noise. Adam turns
+# that noise into whole steps, so any change in rounding moves the bias and the mean after it.
+UNSTABLE = ("conv2d_1/bias:0", "batch_normalization/moving_mean:0")
 NAMES = """
     Arrays ClassAxis CocoEvaluator Conv DETR DenseHead Detections Evaluator Every Examples Executor
     ExportError Features Finding Hook InputError Interrupted LossFn MaskRCNN Model Network NewBest
@@ -132,6 +135,8 @@ def test_an_unfinished_run_resumes_to_the_end_that_its_release_reached(name, sto
     now, then = stored_weights(run / "last"), stored_weights(unbroken)
     assert len(now) == len(then)
     for key, expected in then.items():
+        if name == "counter" and key in UNSTABLE:
+            continue
         layer, _, rest = key.partition("/")
         found = now[key] if key in now else now[f"{RENAMED_LAYERS[layer]}/{rest}"]
         np.testing.assert_allclose(found, expected, atol=2e-3, err_msg=key)
