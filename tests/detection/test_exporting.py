@@ -112,6 +112,7 @@ def test_detr_is_exported_with_its_shapes_that_follow_the_image(format_, shapes,
     assert re.search(r"Run as \w+, (\d\d+) of \1 detections", caplog.text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "exported"), [([2**40, 0, 7, 9],) * 2, (list("wxyz"), [1, 2, 3, 4])]
 )

@@ -110,6 +110,7 @@ def test_the_command_writes_and_draws_the_field(run, outside, tmp_path):
     assert (np.asarray(Image.open(tmp_path / "val_0001.png")) == (1, 2, 3)).all(axis=2).any()
 
 
+@pytest.mark.slow
 def test_an_export_has_the_field_and_needs_trust_to_run_its_code(run, outside, tmp_path, capsys):
     import onnxruntime
 
