@@ -64,7 +64,11 @@ _HEADINGS = {
     ),
     _OTHER_NAMES: (
         "See also [Writing a model](models.md) and [its checks](models.md#checking-it).",
-        "Model Tensors LossFn ClassAxis RetinaNet MaskRCNN DETR check Finding Task ImageSpec Field",
+        "Model Tensors LossFn ClassAxis RetinaNet MaskRCNN DETR check Finding",
+    ),
+    "Tasks and fields": (
+        "[Writing a model](models.md#fields) has an example.",
+        "Task ImageSpec Field Warp Canvas",
     ),
     "Settings": ("[Settings](settings.md) lists every key.", "Params Section setting"),
     "Layers": (
