@@ -1,5 +1,8 @@
 """Affine maps of images, as [3, 3] matrices on x, y, 1, counted in pixel edges."""
 
+import math
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
@@ -23,3 +26,14 @@ def warp(
     centred = (np.linalg.inv(_TO_EDGES) @ matrix @ _TO_EDGES)[:2]
     mode = cv2.BORDER_CONSTANT if fill else cv2.BORDER_REPLICATE
     return cv2.warpAffine(pixels, centred, size[::-1], borderMode=mode, borderValue=fill or (0,))
+
+
+def around_turned(
+    centre: Sequence[float], size: Sequence[float], radians: float
+) -> tuple[float, float, float, float]:
+    """The upright box, y0 x0 y1 x1, around a rectangle of that centre (x, y), width and height."""
+    cos, sin = abs(math.cos(radians)), abs(math.sin(radians))
+    (x, y), (width, height) = centre, size
+    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    y0, x0, y1, x1 = (round(each, 6) for each in (y - down, x - across, y + down, x + across))
+    return y0, x0, y1, x1

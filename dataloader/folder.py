@@ -1,13 +1,12 @@
-"""A data folder, walked once: its files by kind, its images by name, and its split names."""
+"""A data folder, walked once: its files by kind, its images, and its split names."""
 
 import functools
 import json
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, TypeVar
 
 from configs.errors import InputError, blaming, some_of
@@ -15,7 +14,7 @@ from dataloader import images
 from dataloader.records import Record
 
 T = TypeVar("T")
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -34,7 +33,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
 def split_named(*names: str) -> str | None:
     """The last split that these names mention: `instances_val2017` is `val`."""
     words = re.findall(r"[a-z]+", " ".join(names).lower())
-    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
+    return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
 
 
 def split_of_folder(path: Path) -> str | None:
@@ -67,6 +66,13 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
 
 
+def mentions(path: Path, *words: str) -> bool:
+    """Whether a file has all these words, so that a stray file of its type is not even parsed."""
+    with blaming(path, "Correct its permissions, or move it away."):
+        content = path.read_bytes().replace(b"\0", b"")  # which finds them in UTF-16 too
+    return all(word.encode() in content for word in words)
+
+
 def one_per_split(files: list[Path], folder: "Folder") -> dict[str, Path]:
     """For formats that keep all the labels of a split in one file."""
     by_split = grouped(files, folder.split_of)
@@ -89,6 +95,7 @@ class Folder:
         self.root = self.path if path.is_dir() else self.path.parent
         self.images_dir = Path(os.path.abspath(images_dir)) if images_dir else None
         self._files = list(files_under(self.root)) if path.is_dir() else [self.path]
+        self._parts = functools.cache(self._parts_below_a_top)
 
     def files(self, *suffixes: str) -> list[Path]:
         """Those with one of these endings; with none given, all."""
@@ -100,7 +107,12 @@ class Folder:
         return Folder(self.root, self.images_dir) if named_one else self
 
     def images(self) -> list[Path]:
-        return [path for paths in self._images_by_stem.values() for path in paths]
+        """All that the labels may mean: in `--images`, in the folder, or else beside it."""
+        return self._images[1]
+
+    def parts_of(self, path: Path) -> tuple[str, ...]:
+        """The folders from the top of the data, or of its images, down to a file."""
+        return self._parts(path.parent)
 
     def by_split(self, records: list[Record]) -> dict[str, list[Record]]:
         """For formats with a label file per image: by the folders that those lie in."""
@@ -108,56 +120,21 @@ class Folder:
 
     def split_of(self, path: Path) -> str:
         # Above the root, a name counts only if it is nothing but a split's, as in `valid/a.json`.
-        above = _SPLIT_WORDS.get(self.root.name.lower()) if self.path.is_file() else None
+        above = SPLIT_WORDS.get(self.root.name.lower()) if self.path.is_file() else None
         return split_named(*path.relative_to(self.root).parts) or above or "train"
 
-    def image(self, name: str, label_file: Path, any_suffix: bool = False) -> Path | None:
-        """The image that a label file means by `name`, which may be a path on another machine."""
-        written = PureWindowsPath(name).parts  # takes both kinds of slash
-        if not written:
-            return None
-        if not self.images_dir and not any_suffix and os.path.isfile(label_file.parent / name):
-            return label_file.parent / name
-        stem = _key(written[-1] if any_suffix else os.path.splitext(written[-1])[0])
-        split = split_named(*label_file.parts[-3:])
-        candidates = self._images_by_stem.get(stem, [])
-        if split and split in self._image_splits:  # then a namesake in another split is no match
-            candidates = [path for path in candidates if split_of_folder(path) in (split, None)]
-        if len(candidates) < 2:
-            return candidates[0] if candidates else None
-
-        def fit(path: Path) -> tuple[int, ...]:
-            # Given tuples, `commonprefix` compares whole parts, not characters.
-            pairs = [path.parts[::-1], written[::-1]], [path.parts, label_file.parts]
-            shared_tail, shared_head = (len(each) for each in map(os.path.commonprefix, pairs))
-            same_split = split is not None and split_of_folder(path) == split
-            # VOC keeps a PNG of class colours under each photograph's name.
-            is_photograph = not path.parent.name.startswith("Segmentation")
-            return shared_tail, same_split, shared_head, is_photograph
-
-        second, best = sorted(candidates, key=fit)[-2:]
-        if fit(second) == fit(best):
-            advice = "Name the images' folder with --images, or remove one of the two."
-            raise InputError(f"{label_file}: '{name}' could be {best} or {second}. {advice}")
-        return best
+    def _parts_below_a_top(self, parent: Path) -> tuple[str, ...]:
+        tops = (top for top in (self._images[0], self.root) if parent.is_relative_to(top))
+        return parent.relative_to(next(tops, parent.parent.parent)).parts
 
     @functools.cached_property
-    def _image_splits(self) -> set[str | None]:
-        return {split_of_folder(path) for path in self.images()}
-
-    @functools.cached_property
-    def _images_by_stem(self) -> dict[str, list[Path]]:
-        def by_stem(paths: Iterable[Path]) -> dict[str, list[Path]]:
-            found = (path for path in paths if path.suffix.lower() in images.SUFFIXES)
-            return grouped(found, lambda path: _key(path.stem))
-
-        if self.images_dir:
-            return by_stem(files_under(self.images_dir))
-        within = by_stem(files_under(self.root) if self.path.is_file() else self._files)
-        may_lie_beside = not within and self.root.name.lower() in ("annotations", "labels")
-        return by_stem(files_under(self.root.parent)) if may_lie_beside else within
+    def _images(self) -> tuple[Path, list[Path]]:
+        top = self.images_dir or self.root
+        found = image_files(self._files if top == self.path else files_under(top))
+        if not found and not self.images_dir and top.name.lower() in ("annotations", "labels"):
+            return top.parent, image_files(files_under(top.parent))
+        return top, found
 
 
-def _key(name: str) -> str:
-    """Windows ignores case, and macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name).casefold()
+def image_files(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() in images.SUFFIXES]

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -60,6 +60,15 @@ class Record:
     objects: tuple[Object, ...]
     label_file: Path
     stored: Stored | None = None  # where the image is no file of its own, and `path` only a name
+    written: str = field(default="", compare=False)  # what the labels call the image
+
+    @classmethod
+    def named(
+        cls, id_: Id, written: str, size: Sequence[int], objects: Iterable[Object], label_file: Path
+    ) -> Self:
+        """A record whose image `matching.locate` has yet to find. `size` is height and width."""
+        path = label_file.parent / written
+        return cls(id_, path, size[0], size[1], tuple(objects), label_file, written=written)
 
     @property
     def boxes(self) -> np.ndarray:

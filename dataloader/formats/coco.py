@@ -10,8 +10,8 @@ from typing_extensions import TypedDict
 
 from configs.errors import InputError, some_of
 from configs.task import built_in_fields
-from dataloader import fields, masks
-from dataloader.folder import Folder, one_per_split, read_json
+from dataloader import fields, masks, matching
+from dataloader.folder import Folder, mentions, one_per_split, read_json
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
 _Id = Annotated[Id, BeforeValidator(plain_id)]
@@ -64,7 +64,7 @@ class _File(TypedDict):
 
 def read(folder: Folder) -> DataSet | None:
     contents = {}
-    for path in _candidates(folder):
+    for path in (each for each in _candidates(folder) if mentions(each, '"images"')):
         content = read_json(path)
         if isinstance(content, dict) and "images" in content and "annotations" in content:
             contents[path] = content
@@ -72,7 +72,7 @@ def read(folder: Folder) -> DataSet | None:
     for name, path in one_per_split(list(contents), folder).items():
         splits[name], found = _split(_complete(contents.pop(path), path), path, folder)
         problems += found
-    return DataSet("coco", splits, problems) if splits else None
+    return matching.locate(DataSet("coco", splits, problems), folder) if splits else None
 
 
 def read_truth(path: Path) -> dict[str, Any]:
@@ -180,13 +180,11 @@ def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, lis
     objects, problems = _objects(coco, path)
     records = []
     for image in coco["images"]:
-        name = image.get("file_name", "")
-        given = path.parent / (image.get("path") or "")
-        given_first = image.get("path") and not folder.images_dir and given.is_file()
-        found = given if given_first else folder.image(name, path)
-        found = found or folder.root / (name or f"image {image['id']}")
+        name, stated = image.get("file_name", ""), image.get("path")
+        if stated and not folder.images_dir and (path.parent / stated).is_file():
+            name = stated
         size = image.get("height") or 0, image.get("width") or 0
-        records.append(Record(image["id"], found, *size, tuple(objects[image["id"]]), path))
+        records.append(Record.named(image["id"], name, size, objects[image["id"]], path))
     return Split(records, _category_ids(coco)), problems
 
 

@@ -8,9 +8,10 @@ import csv
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from configs.errors import InputError, blaming
+from dataloader import matching
 from dataloader.folder import Folder, one_per_split, read_lines
 from dataloader.records import DataSet, Object, Record
 
@@ -20,8 +21,8 @@ _CORNERS = ("ymin", "xmin", "ymax", "xmax")
 
 def read(folder: Folder) -> DataSet | None:
     tables = [path for path in folder.files(".csv", ".tsv") if _has_box_columns(path)]
-    splits = {name: _records(path, folder) for name, path in one_per_split(tables, folder).items()}
-    return DataSet.of("csv", splits, []) if splits else None
+    splits = {name: _records(path) for name, path in one_per_split(tables, folder).items()}
+    return matching.locate(DataSet.of("csv", splits, []), folder) if splits else None
 
 
 def _has_box_columns(path: Path) -> bool:
@@ -29,7 +30,7 @@ def _has_box_columns(path: Path) -> bool:
     return b"xmin" in path.read_bytes()[:8192].replace(b"\0", b"").lower()
 
 
-def _records(path: Path, folder: Folder) -> list[Record]:
+def _records(path: Path) -> list[Record]:
     found: dict[str, tuple[int, int, list[Object]]] = {}  # each image's height, width and objects
     for where, row in _rows(path):
         if not (name := row["filename"]):
@@ -44,11 +45,10 @@ def _records(path: Path, folder: Folder) -> list[Record]:
             if not row["class"]:
                 raise InputError(f"{where} has a box but no class. Fill it in.")
             objects.append(Object(row["class"], (y0, x0, y1, x1)))
-    records = []
-    for name, (height, width, objects) in found.items():
-        image = folder.image(name, path) or path.parent / name
-        records.append(Record(image.stem, image, height, width, tuple(objects), path))
-    return records
+    return [
+        Record.named(PureWindowsPath(name).stem, name, (height, width), objects, path)
+        for name, (height, width, objects) in found.items()
+    ]
 
 
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:

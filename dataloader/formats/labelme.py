@@ -2,6 +2,7 @@
 
 import base64
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from configs import limits
 from configs.errors import blaming
-from dataloader import images, masks
-from dataloader.folder import Folder, read_json
+from dataloader import images, masks, matching
+from dataloader.folder import Folder, mentions, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
 _SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask")
@@ -21,24 +22,32 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 def read(folder: Folder) -> DataSet | None:
     records, problems = [], list[Problem]()
     for path in folder.files(".json"):
-        if b"imagePath" not in path.read_bytes().replace(b"\0", b""):
+        if not mentions(path, "imagePath"):
             continue  # it may be a huge COCO file, which should not be parsed twice
         content = read_json(path)
         if isinstance(content, dict) and "shapes" in content:
             with blaming(path, "It is not as LabelMe writes it.", *_MALFORMED):
-                records.append(_record(content, path, folder, problems))
-    return DataSet.of("labelme", folder.by_split(records), problems) if records else None
+                records.append(_record(content, path, problems))
+    if not records:
+        return None
+    data = DataSet.of("labelme", folder.by_split(records), problems)
+    data = matching.locate(data, folder, named_after=True)
+    splits = {k: v.with_records([*map(_sized, v.records)]) for k, v in data.splits.items()}
+    return replace(data, splits=splits)
 
 
-def _record(content: dict[str, Any], path: Path, folder: Folder, problems: list[Problem]) -> Record:
+def _sized(record: Record) -> Record:
+    """An embedded image has no file that `label_repair` could measure."""
+    if not record.stored:
+        return record
+    with blaming(record.label_file, "Its imageData is not as LabelMe writes it.", *_MALFORMED):
+        height, width, _ = record.stored().shape
+    return replace(record, height=height, width=width)
+
+
+def _record(content: dict[str, Any], path: Path, problems: list[Problem]) -> Record:
     height, width = (int(content.get(key) or 0) for key in ("imageHeight", "imageWidth"))
-    image = folder.image(path.stem, path, any_suffix=True)
-    image = image or folder.image(content["imagePath"], path)
     limits.check_pixels(height, width, path)
-    stored = None
-    if image is None and content.get("imageData"):
-        stored = functools.partial(_embedded_image, path)
-        height, width = stored().shape[:2]
 
     groups: dict[object, list[dict[str, Any]]] = {}  # shapes of one label and group are one object
     for index, shape in enumerate(content["shapes"]):
@@ -48,8 +57,9 @@ def _record(content: dict[str, Any], path: Path, folder: Folder, problems: list[
         else:
             problems.append(Problem("unsupported_shape", path, f"{path}: a {kind}"))
     objects = tuple(_object(shapes, height, width, path) for shapes in groups.values())
-    image = image or path.parent / content["imagePath"]
-    return Record(path.stem, image, height, width, objects, path, stored)
+    record = Record.named(path.stem, content["imagePath"], (height, width), objects, path)
+    stored = functools.partial(_embedded_image, path) if content.get("imageData") else None
+    return replace(record, stored=stored)
 
 
 def _embedded_image(path: Path) -> np.ndarray:

@@ -2,70 +2,84 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
 
-from configs import limits
-from configs.errors import InputError, blaming
-from dataloader.folder import Folder, grouped, read_lines, split_named
+from configs.errors import InputError, blaming, some_of
+from dataloader import affine, masks, matching, xml_files
+from dataloader.folder import Folder, grouped, mentions, read_lines, split_named
 from dataloader.records import DataSet, Object, Problem, Record
 
 
 def read(folder: Folder) -> DataSet | None:
-    records = [each for path in folder.files(".xml") if (each := _record(path, folder))]
+    paths = (path for path in folder.files(".xml") if mentions(path, "<annotation"))
+    records = [each for path in paths if (each := _record(path))]
     if not records:
         return None
     listed, problems = _by_list(records, folder)
-    return DataSet.of("voc", listed or folder.by_split(records), problems)
+    data = DataSet.of("voc", listed or folder.by_split(records), problems)
+    return matching.locate(data, folder, named_after=True)
 
 
-class _Builder(ElementTree.TreeBuilder):
-    """Refuses entities, which can expand without bound, and nesting past the limit."""
-
-    _depth = 0
-
-    def doctype(self, *_: object) -> None:
-        raise ValueError("a DOCTYPE is not read, since it can define entities")
-
-    def start(self, tag: Any, attrs: Any, /) -> ElementTree.Element:
-        self._depth += 1
-        if self._depth > limits.NESTING:
-            raise ValueError(f"it is nested deeper than the limit of {limits.NESTING}")
-        return super().start(tag, attrs)
-
-    def end(self, tag: str, /) -> ElementTree.Element:
-        self._depth -= 1
-        return super().end(tag)
-
-
-def _record(path: Path, folder: Folder) -> Record | None:
-    with blaming(path, "Correct the XML.", ElementTree.ParseError, ValueError, LookupError):
-        root = ElementTree.parse(path, ElementTree.XMLParser(target=_Builder())).getroot()
-    if root.tag != "annotation":
+def _record(path: Path) -> Record | None:
+    if (root := xml_files.read(path)).tag != "annotation":
         return None
-    # Files get renamed in pairs, which leaves `filename` stale: the XML's own name comes first.
-    written = root.findtext("filename", "").strip()
-    image = folder.image(path.stem, path, any_suffix=True) or folder.image(written, path)
-    image = image or path.with_suffix(Path(written).suffix or ".jpg")
     sides = (root.findtext(f"size/{side}", "").strip() for side in ("height", "width"))
     # Anything but a whole number is taken as unknown, since the image's real size is what counts.
-    height, width = (int(side) if side.isdecimal() else 0 for side in sides)
-    objects = tuple(_object(element, path) for element in root.findall("object"))
-    return Record(path.stem, image, height, width, objects, path)
+    size = [int(side) if side.isdecimal() else 0 for side in sides]
+    objects = [_object(element, path) for element in root.findall("object")]
+    return Record.named(path.stem, root.findtext("filename", "").strip(), size, objects, path)
 
 
 def _object(element: ElementTree.Element, path: Path) -> Object:
     if not (name := element.findtext("name", "").strip()):
         raise InputError(f"{path}: an <object> has no <name>. Name its class.")
-    y0, x0, y1, x1 = (_corner(element, tag, path) for tag in ("ymin", "xmin", "ymax", "xmax"))
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
-    return Object(name, (y0, x0, y1, x1), crowd=difficult)
+
+    def numbers(shape: ElementTree.Element, tags: Iterable[str]) -> list[float]:
+        return [_number(shape.findtext(tag), f"{path}: <{tag}> of {name}") for tag in tags]
+
+    polygon = element.find("polygon")
+    outline = None if polygon is None else masks.usable(_outline(polygon, numbers))
+    if (turned := element.find("robndbox")) is not None:  # roLabelImg's, in radians clockwise
+        *centre, width, height, angle = numbers(turned, ("cx", "cy", "w", "h", "angle"))
+        box = affine.around_turned(centre, (width, height), angle)
+    elif (upright := element.find("bndbox")) is not None:
+        y0, x0, y1, x1 = numbers(upright, ("ymin", "xmin", "ymax", "xmax"))
+        box = y0, x0, y1, x1
+        if degrees := _rotation(element, path):
+            centre = [(x0 + x1) / 2, (y0 + y1) / 2]
+            box = affine.around_turned(centre, (x1 - x0, y1 - y0), math.radians(degrees))
+    elif outline:
+        x, y, width, height = masks.bounding_box(outline)
+        box = y, x, y + height, x + width
+    else:
+        fault = f"an <object> {name} has no <bndbox>, <robndbox> or <polygon>"
+        raise InputError(f"{path}: {fault}. Draw its box, or delete it.")
+    return Object(name, box, difficult, outline, masks.area(outline) if outline else None)
 
 
-def _corner(element: ElementTree.Element, tag: str, path: Path) -> float:
-    text = element.findtext(f"bndbox/{tag}", "")
-    with blaming(f"{path}: <{tag}>", "Write a number, like 12 or 12.5.", ValueError):
+def _outline(polygon: ElementTree.Element, numbers: Callable[..., list[float]]) -> list[float]:
+    """Roboflow writes <x1>, <y1>, <x2> and so on, and MIT's LabelMe a <pt> for each point."""
+    count = sum(child.tag.startswith("x") and child.tag[1:].isdecimal() for child in polygon)
+    flat = numbers(polygon, (f"{axis}{index + 1}" for index in range(count) for axis in "xy"))
+    return flat or [each for point in polygon.findall("pt") for each in numbers(point, "xy")]
+
+
+def _rotation(element: ElementTree.Element, path: Path) -> float:
+    """CVAT writes a turned box as the unturned one, and an attribute in degrees clockwise."""
+    for each in element.findall("attributes/attribute"):
+        if each.findtext("name") == "rotation":
+            return _number(each.findtext("value"), f"{path}: the attribute rotation")
+    return 0
+
+
+def _number(text: str | None, where: str) -> float:
+    if text is None:
+        raise InputError(f"{where} is missing. Add it, or delete the object.")
+    with blaming(where, "Write a number, like 12 or 12.5.", ValueError):
         if not math.isfinite(value := float(text)):
             raise ValueError(f"{text} is not finite")
     return value
@@ -82,15 +96,27 @@ def _by_list(records: list[Record], folder: Folder) -> tuple[dict[str, Any], lis
         and not (path.stem == "trainval" and path.with_stem("train").exists())
     }
     by_stem = grouped(records, lambda record: record.label_file.stem)
+    by_end = grouped(records, lambda record: record.label_file.with_suffix("").parts[-2:])
     splits, problems = defaultdict(list), []
     for path, split in lists.items():
         home = path.parents[2 if path.parent.name.lower() == "main" else 1]
         stems, val = dict.fromkeys(read_lines(path)), path.with_stem("val")
         held_out = set(read_lines(val) if path.stem == "trainval" and val.exists() else [])
-        for stem in (each for each in stems if each and each not in held_out):
-            named = by_stem[stem] or by_stem[Path(stem).stem]
-            if here := [record for record in named if home in record.label_file.parents]:
-                splits[split].append(here[0])
+        for line in (each for each in stems if each and each not in held_out):
+            *folders, name = PureWindowsPath(line).parts
+            for stem in (name, Path(name).stem):
+                named = by_end[folders[-1], stem] if folders else []
+                if here := [x for x in named or by_stem[stem] if home in x.label_file.parents]:
+                    break
+            if len(here) == 1:
+                splits[split] += here
             else:
-                problems.append(Problem("missing_labels", path, f"{path}: no XML for '{stem}'"))
-    return splits, problems
+                fault = (
+                    f"'{line}' could be {some_of(x.label_file for x in here)}"
+                    if here
+                    else f"no XML for '{line}'"
+                )
+                problems.append(Problem("missing_labels", path, f"{path}: {fault}"))
+    used = {record.label_file for listed in splits.values() for record in listed}
+    unlisted = [each.label_file for each in records if splits and each.label_file not in used]
+    return splits, problems + [Problem("unlisted_labels", x, str(x)) for x in unlisted]

@@ -1,0 +1,260 @@
+"""Finds the image that each label means, by one rule for every format.
+
+1. The format's own rule: the name as it is written, or the same place in a mirrored folder.
+2. Only for a split in which that finds nothing: the ends of the paths, if they pair labels and
+   images one to one. A problem says that this was used.
+
+A label whose image is missing is never given a namesake from elsewhere.
+"""
+
+import functools
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from configs.errors import some_of
+from dataloader.folder import SPLIT_WORDS, Folder, grouped, split_named
+from dataloader.records import DataSet, Problem
+
+# Words in a folder's name that say what kind of file it holds, and not which ones.
+_KINDS_OF_FILE = re.compile(
+    r"(jpe?g|png)?(image|img|photo|picture|pic)s?|jpe?gs?|pngs?|(label|annotation|annot|ann)s?"
+    r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
+    + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
+)
+
+
+class Wanted(NamedTuple):
+    """What a label file says of one image."""
+
+    label_file: Path
+    name: str  # as written there, perhaps as a path on another machine; it may be empty
+    is_named_after: bool = False  # whether the label file has the name of its image
+
+
+class _Place(NamedTuple):
+    folders: tuple[str, ...]  # without the words that mirrored folders differ in
+    stem: str
+    split: str | None
+
+
+def locate(data: DataSet, folder: Folder, named_after: bool = False) -> DataSet:
+    """The data with each record's `path` found from its `written` name.
+
+    `named_after` is for formats with a label file per image. A record whose image is not found
+    becomes a problem, unless it holds its own pixels.
+    """
+    records = [record for split in data.splits.values() for record in split.records]
+    wanted = [Wanted(record.label_file, record.written, named_after) for record in records]
+    matcher = Matcher(folder, folder.images())
+    found, splits, problems = matcher.match(wanted), {}, list(data.problems)
+    for name, split in data.splits.items():
+        kept = []
+        for record in split.records:
+            each = Wanted(record.label_file, record.written, named_after)
+            if image := found.get(each):
+                kept.append(replace(record, path=image, stored=None))
+            elif record.stored:
+                kept.append(record)
+            else:
+                problems.append(matcher.failure(each))
+        splits[name] = split.with_records(kept)
+    return replace(data, splits=splits, problems=problems + matcher.notices)
+
+
+class Matcher:
+    """Pairs labels with these images, in time that is linear in their number."""
+
+    def __init__(self, folder: Folder, images: Iterable[Path]) -> None:
+        self._folder, self.notices = folder, list[Problem]()
+        self.rivals: dict[Wanted, list[Path]] = {}  # images that fit a label equally well
+        self._places = {path: _place(folder.parts_of(path), path.stem) for path in images}
+        self._splits = {place.split for place in self._places.values()}
+        self._mirrored = grouped(self._places, lambda path: self._places[path][:2])
+        self._beside = grouped(self._places, lambda path: (path.parent, _folded(path.stem)))
+
+    def match(self, wanted: Iterable[Wanted], taken: Iterable[Path] = ()) -> dict[Wanted, Path]:
+        """The images that were found. Those that are `taken` are never matched loosely."""
+        unique, found = list(dict.fromkeys(wanted)), dict[Wanted, Path]()
+        # The labels of one file, or of one folder, all follow the same rule.
+        for group in grouped(unique, _home).values():
+            by_rule = (self._by(rule, group) for rule in (self._as_written, self._in_a_mirror))
+            found |= max(by_rule, key=len)
+        taken = {*taken, *found.values()}
+        loose = self._by_stated_name(unique, found, taken)
+        for group in grouped(unique, lambda each: self._place_of(each).split).values():
+            if not any(each in found or each in loose or each in self.rivals for each in group):
+                loose |= self._by_ends(group, taken)
+        claims = Counter(loose.values())
+        loose = {each: image for each, image in loose.items() if claims[image] == 1}
+        guessed = [each for each in loose if not self._ends_in(each, loose[each])]
+        for each in guessed:
+            message = f"{_described(each)} is taken to be {loose[each]}"
+            self.notices.append(Problem("loose_match", each.label_file, message))
+        return found | loose
+
+    def failure(self, each: Wanted) -> Problem:
+        """Why `match` has no image for it."""
+        if rivals := self.rivals.get(each):
+            message = f"{_described(each)} could be {some_of(rivals)}"
+            return Problem("ambiguous_image", each.label_file, message)
+        if each.is_named_after:
+            return Problem("missing_image", each.label_file, f"{_described(each)} is not there")
+        path = (self._folder.images_dir or each.label_file.parent) / each.name
+        return Problem("missing_image", path, f"{_described(each)} is not there")
+
+    def _by(self, rule: Callable[[Wanted], list[Path]], group: list[Wanted]) -> dict[Wanted, Path]:
+        found = {}
+        for each in group:
+            candidates = rule(each)
+            # The name that is written settles between `a.jpg` and `a.png`, or `A.jpg`.
+            for fits in _tests_of_a_name(each) if len(candidates) > 1 else ():
+                candidates = list(filter(fits, candidates)) or candidates
+            if len(candidates) == 1:
+                found[each] = candidates[0]
+            elif candidates:
+                self.rivals[each] = candidates
+        return found
+
+    def _as_written(self, each: Wanted) -> list[Path]:
+        base = self._folder.images_dir or each.label_file.parent
+        if each.is_named_after:
+            is_inside = not self._folder.images_dir or base in each.label_file.parents
+            return self._beside[each.label_file.parent, _folded(each.label_file.stem)] * is_inside
+        path = Path(os.path.normpath(base / each.name.replace("\\", "/")))
+        is_allowed = not self._folder.images_dir or base in path.parents
+        return [path] if is_allowed and (path in self._places or os.path.isfile(path)) else []
+
+    def _in_a_mirror(self, each: Wanted) -> list[Path]:
+        if not each.is_named_after and _is_foreign(each.name):
+            return []
+        place, suffix = self._place_of(each), _folded(os.path.splitext(each.name)[1])
+        split = place.split if place.split in self._splits else None
+        return [
+            path
+            for path in self._mirrored[place[:2]]
+            if not place.split or self._places[path].split == split
+            if each.is_named_after or _folded(path.suffix) == suffix
+        ]
+
+    def _by_stated_name(
+        self, wanted: list[Wanted], found: dict[Wanted, Path], taken: set[Path]
+    ) -> dict[Wanted, Path]:
+        """For a label file that has another name than its image, which it states inside."""
+        stating = [each for each in wanted if each.is_named_after and each.name]
+        stems = {each: _folded(PureWindowsPath(each.name).stem) for each in stating}
+        if any(each in found and stems[each] != _folded(found[each].stem) for each in stating):
+            return {}  # files were renamed after labelling, so the names inside are stale
+        names = {
+            Wanted(each.label_file, PureWindowsPath(each.name).name): each
+            for each in stating
+            if each not in found and each not in self.rivals
+        }
+        pairs = self._by(self._in_a_mirror, [*names]) | self._by(self._as_written, [*names])
+        return {names[each]: image for each, image in pairs.items() if image not in taken}
+
+    def _by_ends(self, group: list[Wanted], taken: set[Path]) -> dict[Wanted, Path]:
+        """Pairs by the shortest ends of the paths that tell all labels, and all images, apart."""
+        ours = {each: self._place_of(each) for each in group}
+        stems, split = {place.stem for place in ours.values()}, ours[group[0]].split
+        theirs = {
+            path: place
+            for path, place in self._places.items()
+            if place.stem in stems
+            and (not split or split not in self._splits or place.split in (split, None))
+        }
+        longest = max(len(place.folders) for place in (*ours.values(), *theirs.values()))
+        for length in range(longest + 1):
+            labels = grouped(ours, functools.partial(_end, places=ours, length=length))
+            images = grouped(theirs, functools.partial(_end, places=theirs, length=length))
+            if len(labels) == len(ours) and len(images) == len(theirs):
+                pairs = {each: images[end][0] for end, (each,) in labels.items() if end in images}
+                is_one_folder = (
+                    len({path.parent for path in self._places}) == 1 == len({*map(_home, group)})
+                )
+                pairs = {
+                    each: image
+                    for each, image in pairs.items()
+                    if image not in taken and self._may_be(each, image, is_one_folder)
+                }
+                if 2 * len(pairs) >= len(group):  # a few equal names are a coincidence
+                    return pairs
+                break
+        namesakes = grouped(theirs, lambda path: theirs[path].stem)
+        for each, place in ours.items():
+            if len(namesakes[place.stem]) > 1 and not place.folders:
+                self.rivals[each] = namesakes[place.stem]
+        return {}
+
+    def _may_be(self, each: Wanted, image: Path, is_one_folder: bool) -> bool:
+        """`north/a.jpg` is not `south/a.jpg`, unless those are all the labels and all the images."""
+        ours, theirs = self._place_of(each).folders, self._places[image].folders
+        if not ours or not theirs or ours[-1] == theirs[-1]:
+            return True
+        if each.is_named_after:
+            return is_one_folder and len(self._folder.parts_of(each.label_file)) == 1
+        return _is_foreign(each.name) or not PureWindowsPath(each.name).parent.parts
+
+    def _ends_in(self, each: Wanted, image: Path) -> bool:
+        """Whether the label states the image's whole path here, under another machine's folder."""
+        here = [_folded(part) for part in (*self._folder.parts_of(image), image.name)]
+        written = [_folded(part) for part in PureWindowsPath(each.name).parts]
+        return not each.is_named_after and _is_foreign(each.name) and written[-len(here) :] == here
+
+    def _place_of(self, each: Wanted) -> _Place:
+        home = self._folder.parts_of(each.label_file)
+        if each.is_named_after:
+            return _place(home, each.label_file.stem)
+        name = PureWindowsPath(each.name)  # it takes both kinds of slash
+        parts = name.parent.parts[bool(name.anchor) :]
+        own = split_named(*home, each.label_file.name)
+        if _is_foreign(each.name):  # of its folders, only the nearest says which split it is in
+            return _place(parts, name.stem)._replace(split=split_named(*parts[-2:]) or own)
+        place = _place((*home, *parts), name.stem)
+        return place._replace(split=split_named(*parts) or own)
+
+
+def _place(folders: tuple[str, ...], stem: str) -> _Place:
+    return _Place(_distinctive(folders), _folded(stem), split_named(*folders))
+
+
+@functools.lru_cache(maxsize=4096)
+def _distinctive(folders: tuple[str, ...]) -> tuple[str, ...]:
+    """`images/train/north_imgs` and `train/labels/north` both give `north`."""
+    words = (re.split(r"[\s_.-]+", _folded(name)) for name in folders)
+    kept = (" ".join(w for w in each if w and not _KINDS_OF_FILE.fullmatch(w)) for each in words)
+    return tuple(filter(None, kept))
+
+
+def _end(key: object, places: dict, length: int) -> tuple[str, ...]:
+    return (*places[key].folders, places[key].stem)[-length - 1 :]
+
+
+def _home(each: Wanted) -> Path:
+    return each.label_file.parent if each.is_named_after else each.label_file
+
+
+def _is_foreign(name: str) -> bool:
+    return bool(PureWindowsPath(name).anchor) or name.startswith("..")
+
+
+def _tests_of_a_name(each: Wanted) -> Sequence[Callable[[Path], bool]]:
+    name = PureWindowsPath(each.name)
+    stem = each.label_file.stem if each.is_named_after else name.stem
+    return lambda path: path.stem == stem, lambda path: _folded(path.name) == _folded(name.name)
+
+
+def _described(each: Wanted) -> str:
+    if each.is_named_after:
+        return f"the image of {each.label_file}"
+    return f"'{each.name}' of {each.label_file}"
+
+
+def _folded(name: str) -> str:
+    """Windows ignores case, and macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name).casefold()
