@@ -53,6 +53,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _TextLoader(_Loader):
+    """Keeps `1.10` and `true` as they are written."""
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes every string that either version of YAML would read as something else."""
 
@@ -60,10 +64,13 @@ class _Dumper(yaml.SafeDumper):
 for _tag, _pattern in _SCALARS.items():
     for _side in (_Loader, _Dumper):
         _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+for _tag in ("bool", "int", "float"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_yaml_str)
 
 
-def loads(text: str | bytes) -> Any:
-    return yaml.load(text, _Loader)
+def loads(text: str | bytes, as_text: bool = False) -> Any:
+    """With `as_text`, every scalar but null is a string."""
+    return yaml.load(text, _TextLoader if as_text else _Loader)
 
 
 def dumps(tree: dict[str, Any]) -> str:

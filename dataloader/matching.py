@@ -1,7 +1,7 @@
 """Finds the image that each label means, by one rule for every format.
 
 1. The format's own rule: the name as it is written, or the same place in a mirrored folder.
-2. Only for a split in which that finds nothing: the ends of the paths, if they pair labels and
+2. Only where that finds nothing at all: the ends of the paths, if they pair labels and
    images one to one. A problem says that this was used.
 
 A label whose image is missing is never given a namesake from elsewhere.
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from configs.errors import some_of
 from dataloader.folder import SPLIT_WORDS, Folder, grouped, split_named
-from dataloader.records import DataSet, Problem
+from dataloader.records import DataSet, Problem, Record
 
 # Words in a folder's name that say what kind of file it holds, and not which ones.
 _KINDS_OF_FILE = re.compile(
@@ -27,6 +27,7 @@ _KINDS_OF_FILE = re.compile(
     r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
     + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
 )
+_RENDERED_LABELS = re.compile(r"Segmentation(Class|Object)\w*")  # VOC's folders of label images
 
 
 class Wanted(NamedTuple):
@@ -43,14 +44,19 @@ class _Place(NamedTuple):
     split: str | None
 
 
-def locate(data: DataSet, folder: Folder, named_after: bool = False) -> DataSet:
+def locate(
+    data: DataSet, folder: Folder, named_after: bool = False, unlisted: Sequence[Record] = ()
+) -> DataSet:
     """The data with each record's `path` found from its `written` name.
 
     `named_after` is for formats with a label file per image. A record whose image is not found
-    becomes a problem, unless it holds its own pixels.
+    becomes a problem, unless it holds its own pixels. `unlisted` records are in no split, but
+    their images are still theirs.
     """
     records = [record for split in data.splits.values() for record in split.records]
-    wanted = [Wanted(record.label_file, record.written, named_after) for record in records]
+    wanted = [
+        Wanted(record.label_file, record.written, named_after) for record in (*records, *unlisted)
+    ]
     matcher = Matcher(folder, folder.images())
     found, splits, problems = matcher.match(wanted), {}, list(data.problems)
     for name, split in data.splits.items():
@@ -64,7 +70,25 @@ def locate(data: DataSet, folder: Folder, named_after: bool = False) -> DataSet:
             else:
                 problems.append(matcher.failure(each))
         splits[name] = split.with_records(kept)
-    return replace(data, splits=splits, problems=problems + matcher.notices)
+    rivals = (images for each, images in matcher.rivals.items() if each not in found)
+    left_out = data.left_out.union(*rivals, filter(None, map(found.get, wanted[len(records) :])))
+    return DataSet(data.format, splits, problems + matcher.notices, left_out)
+
+
+def with_unlabelled_images(data: DataSet, folder: Folder) -> DataSet:
+    """Adds a problem for each image that is neither in a split nor accounted for by another."""
+    records = [record for split in data.splits.values() for record in split.records]
+    if all(record.stored for record in records):
+        return data
+    known = {each for record in records for each in (record.path, record.label_file)}
+    known |= {*data.left_out, *(problem.file for problem in data.problems)}
+    unused = [x for x in folder.images() if x not in known and x.parent not in known]
+    if folder.path.is_file():  # the other splits' images lie around it, but not among its own
+        folders = {record.path.parent for record in records}
+        unused = [image for image in unused if image.parent in folders]
+    unused = [x for x in unused if not _RENDERED_LABELS.fullmatch(x.parent.name)]
+    found = [Problem("unlabelled_image", image, str(image)) for image in unused]
+    return replace(data, problems=data.problems + found)
 
 
 class Matcher:
@@ -78,17 +102,27 @@ class Matcher:
         self._mirrored = grouped(self._places, lambda path: self._places[path][:2])
         self._beside = grouped(self._places, lambda path: (path.parent, _folded(path.stem)))
 
+    @functools.cached_property
+    def _by_path(self) -> dict[tuple[str, ...], list[Path]]:
+        return grouped(self._places, self._whole_path)
+
+    def _whole_path(self, image: Path) -> tuple[str, ...]:
+        return _folded_parts((*self._folder.parts_of(image), image.name))
+
     def match(self, wanted: Iterable[Wanted], taken: Iterable[Path] = ()) -> dict[Wanted, Path]:
         """The images that were found. Those that are `taken` are never matched loosely."""
         unique, found = list(dict.fromkeys(wanted)), dict[Wanted, Path]()
         # The labels of one file, or of one folder, all follow the same rule.
         for group in grouped(unique, _home).values():
-            by_rule = (self._by(rule, group) for rule in (self._as_written, self._in_a_mirror))
-            found |= max(by_rule, key=len)
+            by_rule = [self._by(rule, group) for rule in (self._as_written, self._in_a_mirror)]
+            found |= max(*by_rule, self._after_a_prefix(group), key=len)
         taken = {*taken, *found.values()}
         loose = self._by_stated_name(unique, found, taken)
         for group in grouped(unique, lambda each: self._place_of(each).split).values():
-            if not any(each in found or each in loose or each in self.rivals for each in group):
+            # Where the rule holds elsewhere in the set, what it does not find is missing. But an
+            # annotation file of bare names says nothing of where its images lie.
+            is_open = not taken or all(_is_bare(each) for each in group)
+            if is_open and not any(x in found or x in loose or x in self.rivals for x in group):
                 loose |= self._by_ends(group, taken)
         claims = Counter(loose.values())
         loose = {each: image for each, image in loose.items() if claims[image] == 1}
@@ -103,10 +137,11 @@ class Matcher:
         if rivals := self.rivals.get(each):
             message = f"{_described(each)} could be {some_of(rivals)}"
             return Problem("ambiguous_image", each.label_file, message)
-        if each.is_named_after:
+        if not each.name:
             return Problem("missing_image", each.label_file, f"{_described(each)} is not there")
-        path = (self._folder.images_dir or each.label_file.parent) / each.name
-        return Problem("missing_image", path, f"{_described(each)} is not there")
+        name = PureWindowsPath(each.name).name if each.is_named_after else each.name
+        path = (self._folder.images_dir or each.label_file.parent) / name
+        return Problem("missing_image", path, f"{path}: not found, but named by {each.label_file}")
 
     def _by(self, rule: Callable[[Wanted], list[Path]], group: list[Wanted]) -> dict[Wanted, Path]:
         found = {}
@@ -142,6 +177,16 @@ class Matcher:
             if each.is_named_after or _folded(path.suffix) == suffix
         ]
 
+    def _after_a_prefix(self, group: list[Wanted]) -> dict[Wanted, Path]:
+        """Paths of another machine, without as few of their shared first folders as will do."""
+        foreign = (each for each in group if not each.is_named_after and _is_foreign(each.name))
+        written = {each: _folded_parts(PureWindowsPath(each.name).parts) for each in foreign}
+        for start in range(len(os.path.commonprefix([x[:-1] for x in written.values()])) + 1):
+            ends = {each: self._by_path[parts[start:]] for each, parts in written.items()}
+            if found := {each: images[0] for each, images in ends.items() if len(images) == 1}:
+                return found
+        return {}
+
     def _by_stated_name(
         self, wanted: list[Wanted], found: dict[Wanted, Path], taken: set[Path]
     ) -> dict[Wanted, Path]:
@@ -162,21 +207,21 @@ class Matcher:
         """Pairs by the shortest ends of the paths that tell all labels, and all images, apart."""
         ours = {each: self._place_of(each) for each in group}
         stems, split = {place.stem for place in ours.values()}, ours[group[0]].split
+        # An annotation file may pick its split from another's folder. A folder of labels does not.
+        any_split = not split or (split not in self._splits and not group[0].is_named_after)
         theirs = {
             path: place
             for path, place in self._places.items()
-            if place.stem in stems
-            and (not split or split not in self._splits or place.split in (split, None))
+            if place.stem in stems and (any_split or place.split in (split, None))
         }
+        folders = {path.parent for path in self._places}, {*map(_home, group)}
+        is_one_folder = all(len(each) == 1 for each in folders)
         longest = max(len(place.folders) for place in (*ours.values(), *theirs.values()))
         for length in range(longest + 1):
             labels = grouped(ours, functools.partial(_end, places=ours, length=length))
             images = grouped(theirs, functools.partial(_end, places=theirs, length=length))
             if len(labels) == len(ours) and len(images) == len(theirs):
                 pairs = {each: images[end][0] for end, (each,) in labels.items() if end in images}
-                is_one_folder = (
-                    len({path.parent for path in self._places}) == 1 == len({*map(_home, group)})
-                )
                 pairs = {
                     each: image
                     for each, image in pairs.items()
@@ -192,18 +237,18 @@ class Matcher:
         return {}
 
     def _may_be(self, each: Wanted, image: Path, is_one_folder: bool) -> bool:
-        """`north/a.jpg` is not `south/a.jpg`, unless those are all the labels and all the images."""
+        """`north/a.jpg` is not `south/a.jpg`, unless that is the only folder, and was renamed."""
         ours, theirs = self._place_of(each).folders, self._places[image].folders
-        if not ours or not theirs or ours[-1] == theirs[-1]:
+        shared = min(len(ours), len(theirs))
+        if ours[len(ours) - shared :] == theirs[len(theirs) - shared :] or _is_bare(each):
             return True
         if each.is_named_after:
             return is_one_folder and len(self._folder.parts_of(each.label_file)) == 1
-        return _is_foreign(each.name) or not PureWindowsPath(each.name).parent.parts
+        return is_one_folder and _is_foreign(each.name) and len(self._folder.parts_of(image)) == 1
 
     def _ends_in(self, each: Wanted, image: Path) -> bool:
         """Whether the label states the image's whole path here, under another machine's folder."""
-        here = [_folded(part) for part in (*self._folder.parts_of(image), image.name)]
-        written = [_folded(part) for part in PureWindowsPath(each.name).parts]
+        here, written = self._whole_path(image), _folded_parts(PureWindowsPath(each.name).parts)
         return not each.is_named_after and _is_foreign(each.name) and written[-len(here) :] == here
 
     def _place_of(self, each: Wanted) -> _Place:
@@ -239,6 +284,10 @@ def _home(each: Wanted) -> Path:
     return each.label_file.parent if each.is_named_after else each.label_file
 
 
+def _is_bare(each: Wanted) -> bool:
+    return not each.is_named_after and len(PureWindowsPath(each.name).parts) == 1
+
+
 def _is_foreign(name: str) -> bool:
     return bool(PureWindowsPath(name).anchor) or name.startswith("..")
 
@@ -253,6 +302,10 @@ def _described(each: Wanted) -> str:
     if each.is_named_after:
         return f"the image of {each.label_file}"
     return f"'{each.name}' of {each.label_file}"
+
+
+def _folded_parts(parts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(_folded, parts))
 
 
 def _folded(name: str) -> str:

@@ -106,6 +106,7 @@ class DataSet:
     format: str
     splits: dict[str, Split]  # by `train`, `val` and `test`
     problems: list[Problem] = field(default_factory=list)
+    left_out: frozenset[Path] = frozenset()  # images in no split that `problems` account for
 
     @classmethod
     def of(cls, format_: str, splits: dict[str, list[Record]], problems: list[Problem]) -> Self:

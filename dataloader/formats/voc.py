@@ -19,8 +19,11 @@ def read(folder: Folder) -> DataSet | None:
     if not records:
         return None
     listed, problems = _by_list(records, folder)
+    used = {record.label_file for each in listed.values() for record in each}
+    unlisted = [each for each in records if listed and each.label_file not in used]
+    problems += [Problem("unlisted_labels", x.label_file, str(x.label_file)) for x in unlisted]
     data = DataSet.of("voc", listed or folder.by_split(records), problems)
-    return matching.locate(data, folder, named_after=True)
+    return matching.locate(data, folder, named_after=True, unlisted=unlisted)
 
 
 def _record(path: Path) -> Record | None:
@@ -117,6 +120,4 @@ def _by_list(records: list[Record], folder: Folder) -> tuple[dict[str, Any], lis
                     else f"no XML for '{line}'"
                 )
                 problems.append(Problem("missing_labels", path, f"{path}: {fault}"))
-    used = {record.label_file for listed in splits.values() for record in listed}
-    unlisted = [each.label_file for each in records if splits and each.label_file not in used]
-    return splits, problems + [Problem("unlisted_labels", x, str(x)) for x in unlisted]
+    return splits, problems

@@ -169,7 +169,7 @@ YOLO = {"classes.txt": "z\nb", "a.png": None}
         (YOLO | {"a.txt": "\n1 12 20 12 20"}, r"a\.txt, line 2: .* not in fractions"),
         (YOLO | {"a.txt": "1 0,2 0,5 0,2 0,5"}, r"a\.txt, line 1: could not convert"),
         (YOLO | {"a.txt": f"{ROW} 0.9"}, "is no such row"),
-        (YOLO | {"other.txt": ROW}, "images but no labels"),
+        (YOLO | {"notes.txt": "to do"}, "images but no labels"),
         ({"a.png": None, "a.txt": ROW}, "need a data.yaml, obj.names or classes.txt"),
         ({"data.yaml": "train: nowhere\nnames: [a]"}, "names nowhere, which is not there"),
         ({"a.csv": f"{HEADER}a.jpg,60,40,a,6,5,10,5,18,30"}, "line 2 has more cells"),
@@ -200,7 +200,7 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_pa
 
 
 def test_the_flag_chooses_between_formats(tmp_path):
-    write(tmp_path, EXPORTS["csv"] | {"train/a.json": EXPORTS["labelme"]["a.json"]})
+    write(tmp_path, EXPORTS["csv"] | {"train/a.json": labelme()})
     with pytest.raises(InputError, match=r"csv, labelme\. Choose with --format"):
         datasets.read(tmp_path)
     assert datasets.read(tmp_path, format_="labelme").format == "labelme"
@@ -243,7 +243,7 @@ ALIASES = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
 )
 def test_files_past_a_limit_are_refused(name, content, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        datasets.read(write(tmp_path, {name: content}))
+        datasets.read(write(tmp_path, {name: content, "a.jpg": None}))
     assert yaml_text.loads("a: &a [1]\nb: *a") == {"a": [1], "b": [1]}
 
 

@@ -1,0 +1,45 @@
+"""YOLO: one text file per image, with a row per object, in fractions of the image's size."""
+
+import contextlib
+from pathlib import Path
+
+from configs.errors import InputError
+from dataloader import images
+from dataloader.folder import Folder
+from dataloader.formats.yolo import config as configs, rows
+from dataloader.formats.yolo.pairs import Pairs
+from dataloader.records import DataSet, Id, Problem, Record, Split
+
+
+def read(folder: Folder) -> DataSet | None:
+    if not (config := configs.find(folder)):
+        return None
+    pairs = Pairs(folder, config)
+    has_label_files = pairs.labels or any(_is_label_file(each.file) for each in pairs.problems)
+    if not has_label_files:  # a list of classes also lies beside labels of other formats
+        return None
+    used = (image for listed in pairs.splits.values() for image in listed if image in pairs.labels)
+    rows_of = {image: rows.read(pairs.labels[image]) for image in used}
+    is_pose = config.has_keypoints or rows.are_poses([x for each in rows_of.values() for x in each])
+    problems = list(pairs.problems)
+
+    def record(image: Path) -> Record:
+        label, size, objects = pairs.labels.get(image, config.file), (0, 0), []
+        with contextlib.suppress(InputError):  # `label_repair` will name the image
+            size = images.read_header(image)[:2]
+        for row in rows_of.get(image, ()):
+            each = rows.as_object(row, config.names.get(row.kind, ""), size, is_pose)
+            if row.kind in config.names:
+                objects.append(each)
+            else:
+                message = f"{row.where}: class {row.kind} is not in {config.file.name}"
+                problems.append(Problem("unknown_id", label, message))
+        return Record(image.stem, image, *size, tuple(objects), label)
+
+    ids: dict[str, Id] = {name: number for number, name in config.names.items()}
+    splits = {name: Split([*map(record, listed)], ids) for name, listed in pairs.splits.items()}
+    return DataSet("yolo", splits, problems, frozenset(pairs.left_out))
+
+
+def _is_label_file(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and path.is_file() and rows.looks_like_labels(path)

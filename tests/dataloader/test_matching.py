@@ -1,0 +1,266 @@
+"""Every label lands on its own image or on none, and every file is accounted for."""
+
+import io
+import json
+import random
+import sys
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from configs.errors import InputError
+from dataloader import datasets
+from dataloader.folder import Folder
+from dataloader.matching import Matcher, Wanted
+
+SIDE = 200
+ROW = "0 0.5 0.5 0.2 0.2"
+
+
+@cache
+def png():
+    Image.new("L", (SIDE, SIDE), 128).save(content := io.BytesIO(), "png")
+    return content.getvalue()
+
+
+def write(root, files):
+    """A value of None is an image."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(png() if content is None else content.encode())
+    return root
+
+
+# Each format's files for {image: width}. The width of an image's one box tells whose label it is.
+
+
+def label_path(image, suffix, top):
+    return str(Path(image.replace("images/", f"{top}/" if top else "images/")).with_suffix(suffix))
+
+
+def as_yolo(widths, top="labels"):
+    rows = {label_path(k, ".txt", top): f"0 0.5 0.5 {v / SIDE} 0.1" for k, v in widths.items()}
+    return rows | {"classes.txt": "crate"}
+
+
+def as_voc(widths, top="annotations"):
+    return {
+        label_path(image, ".xml", top): f"<annotation><filename>{Path(image).name}</filename>"
+        "<object><name>crate</name><bndbox><xmin>0</xmin><ymin>0</ymin>"
+        f"<xmax>{width}</xmax><ymax>9</ymax></bndbox></object></annotation>"
+        for image, width in widths.items()
+    }
+
+
+def as_labelme(widths, top=""):
+    def content(image, width):
+        shape = {"label": "crate", "shape_type": "rectangle", "points": [[0, 0], [width, 9]]}
+        return json.dumps({"imagePath": Path(image).name, "shapes": [shape]})
+
+    return {label_path(k, ".json", top): content(k, v) for k, v in widths.items()}
+
+
+def as_coco(widths, prefix="images/", file="labels.json"):
+    names = {v: prefix + k.removeprefix("images/") for k, v in widths.items()}
+    content = {
+        "images": [{"id": v, "file_name": name} for v, name in names.items()],
+        "annotations": [{"image_id": v, "category_id": 1, "bbox": [0, 0, v, 9]} for v in names],
+        "categories": [{"id": 1, "name": "crate"}],
+    }
+    return {file: json.dumps(content)}
+
+
+def as_csv(widths, prefix="images/"):
+    rows = [f"{prefix}{k.removeprefix('images/')},crate,0,0,{v},9" for k, v in widths.items()]
+    return {"labels.csv": "\n".join(["filename,class,xmin,ymin,xmax,ymax", *rows])}
+
+
+LAYOUTS = {
+    "yolo": as_yolo,
+    "yolo beside": lambda widths: as_yolo(widths, ""),
+    "yolo in another mirror": lambda widths: as_yolo(widths, "annotations"),
+    "voc": as_voc,
+    "voc beside": lambda widths: as_voc(widths, ""),
+    "labelme": as_labelme,
+    "labelme in a mirror": lambda widths: as_labelme(widths, "labels"),
+    "coco": as_coco,
+    "coco within images": lambda widths: as_coco(widths, ""),
+    "coco of another machine": lambda widths: as_coco(widths, "D:/work/images/"),
+    "csv": as_csv,
+    "csv within images": lambda widths: as_csv(widths, ""),
+}
+
+
+def found_in(root, **options):
+    """The width of each image's boxes, and the problems."""
+    data = datasets.read(root, **options)
+    records = [record for split in data.splits.values() for record in split.records]
+    widths = {
+        record.path.relative_to(root).as_posix(): [
+            round(x.box[3] - x.box[1]) for x in record.objects
+        ]
+        for record in records
+    }
+    return widths, [each for each in data.problems if each.kind in ABOUT_FILES]
+
+
+ABOUT_FILES = {
+    *("missing_image", "ambiguous_image", "loose_match", "unlabelled_image", "unlisted_labels"),
+    "missing_labels",
+}
+
+
+def kinds(problems):
+    return Counter(each.kind for each in problems)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_label_ever_moves_in_random_trees_with_repeated_names(layout, tmp_path):
+    for seed in range(SEEDS):
+        chance = random.Random(seed)
+        tops = chance.choice([[""], ["train/", "val/"]])
+        places = ["", "north/", "south/", "north/day/", "south/day/"]
+        folders = [
+            top + each for top in tops for each in chance.sample(places, chance.randint(1, 4))
+        ]
+        everything = [
+            f"images/{at}{n}.png" for at in folders for n in range(3) if chance.random() < 0.8
+        ]
+        widths = {image: 10 + index for index, image in enumerate(everything)}
+        # One pair stays, or any tree would be a renamed copy of another.
+        anchor = everything[0] if everything else None
+        labelled = {k: v for k, v in widths.items() if k == anchor or chance.random() < 0.7}
+        present = [each for each in everything if each == anchor or chance.random() < 0.7]
+        if not everything:
+            continue
+        root = write(tmp_path / f"set{seed}", LAYOUTS[layout](labelled) | dict.fromkeys(present))
+
+        found, problems = found_in(root)
+        expected = {image: [labelled[image]] for image in present if image in labelled}
+        assert {k: v for k, v in found.items() if v} == expected, seed
+        counts = kinds(problems)
+        assert counts["missing_image"] + counts["ambiguous_image"] == len(labelled) - len(expected)
+        unused = {
+            x.file.relative_to(root).as_posix() for x in problems if x.kind == "unlabelled_image"
+        }
+        if not counts["ambiguous_image"]:
+            assert unused == set(present) - set(found), seed
+
+
+SEEDS = 400
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_folder_of_lost_images_does_not_hand_its_labels_to_the_next(layout, tmp_path):
+    north = {f"images/north/{n}.png": 10 + n for n in range(3)}
+    write(tmp_path, LAYOUTS[layout](north) | {f"images/south/{n}.png": None for n in range(3)})
+    found, problems = found_in(tmp_path)
+    assert not any(found.values())
+    assert kinds(problems)["missing_image"] == 3
+
+
+@pytest.mark.parametrize("writer", [as_yolo, as_voc, as_labelme])
+def test_a_loose_match_is_one_to_one_and_is_announced(writer, tmp_path):
+    labels = writer({"images/a.png": 10, "images/b.png": 11}, "labels")
+    write(tmp_path, labels | {"images/monday/a.png": None, "images/tuesday/b.png": None})
+    found, problems = found_in(tmp_path)
+    assert found == {"images/monday/a.png": [10], "images/tuesday/b.png": [11]}
+    assert kinds(problems) == {"loose_match": 2}
+
+    found, problems = found_in(write(tmp_path, {"images/tuesday/a.png": None}))
+    assert not any(found.values())
+    assert "monday/a.png, " in next(x.message for x in problems if x.kind == "ambiguous_image")
+
+
+def test_two_images_of_one_stem_are_both_named_unless_the_label_says_which(tmp_path):
+    pictures = {"images/a.png": None, "images/a.jpg": None, "images/b.png": None}
+    widths = {"images/a.png": 10, "images/b.png": 11}
+    found, (problem,) = found_in(write(tmp_path / "yolo", as_yolo(widths) | pictures))
+    assert found == {"images/b.png": [11]}
+    assert "a.jpg" in problem.message
+    assert "a.png" in problem.message
+    found, problems = found_in(write(tmp_path / "voc", as_voc(widths) | pictures))
+    assert found == {"images/a.png": [10], "images/b.png": [11]}
+    assert [(x.kind, x.file.name) for x in problems] == [("unlabelled_image", "a.jpg")]
+
+
+def test_label_files_that_match_no_image_are_counted_though_their_folder_has_no_match(tmp_path):
+    files = {"data.yaml": "train: train/images\nval: valid/images\nnames: [crate]"}
+    files |= {"train/images/a.png": None, "train/labels/a.txt": ROW}
+    files |= {"valid/images/b.png": None, "valid/labels/3f2a-b.txt": ROW, "README.txt": "2 sets"}
+    _, problems = found_in(write(tmp_path, files))
+    assert [(x.kind, x.file.name) for x in problems] == [("missing_image", "3f2a-b.txt")]
+
+
+def test_labels_that_no_split_lists_are_counted(tmp_path):
+    widths = {f"images/{name}.png": 10 for name in "abc"}
+    pictures = dict.fromkeys(widths)
+    voc = as_voc(widths) | {"ImageSets/Main/train.txt": "a"}
+    yolo = as_yolo(widths) | {"train.txt": "images/a.png"}
+    for name, files in (("voc", voc), ("yolo", yolo)):
+        found, problems = found_in(write(tmp_path / name, files | pictures))
+        assert (list(found), kinds(problems)) == (["images/a.png"], {"unlisted_labels": 2})
+
+
+def test_a_missing_line_of_a_list_is_not_replaced_by_a_namesake(tmp_path):
+    widths = {"images/north/b.png": 10, "images/a.png": 11}
+    files = as_yolo(widths) | dict.fromkeys(widths)
+    files["train.txt"] = "images/north/b.png\nimages/north/a.png"
+    found, problems = found_in(write(tmp_path, files))
+    assert found == {"images/north/b.png": [10]}
+    assert kinds(problems) == {"missing_image": 1, "unlisted_labels": 1}
+
+
+def test_a_missing_split_is_not_replaced_by_a_folder_with_the_same_ending(tmp_path):
+    files = {"data.yaml": "train: images\nval: /old/valid/images\nnames: [crate]"}
+    with pytest.raises(InputError, match="valid/images, which is not there"):
+        datasets.read(write(tmp_path, files | {"images/a.png": None, "labels/a.txt": ROW}))
+
+
+@pytest.mark.parametrize("named_after", [False, True])
+@pytest.mark.parametrize("prefix", ["", "/mnt/old/"])
+def test_the_work_of_matching_is_linear_in_clips_that_share_their_names(
+    named_after, prefix, tmp_path
+):
+    def calls(clips):
+        names = [f"clip{clip}/frame{n}" for clip in range(clips) for n in range(2)]
+        pictures = [tmp_path / f"shoot/{name}.png" for name in names]
+        wanted = [
+            Wanted(tmp_path / f"labels/{name}.xml", f"{prefix}{name}.png", True)
+            if named_after
+            else Wanted(tmp_path / "labels.json", f"{prefix}{name}.png")
+            for name in names
+        ]
+        events = Counter()
+        sys.setprofile(lambda _frame, event, _argument: events.update([event]))
+        try:
+            found = Matcher(Folder(tmp_path), pictures).match(wanted)
+        finally:
+            sys.setprofile(None)
+        assert found == dict(zip(wanted, pictures, strict=True))
+        return events["call"] + events["c_call"]
+
+    assert calls(500) < 12 * calls(50)
+
+
+def test_formats_that_agree_are_taken_and_others_are_refused_with_their_difference(tmp_path):
+    widths = {"images/a.png": 10, "images/b.png": 20}
+    write(tmp_path, as_voc(widths) | as_csv(widths) | as_yolo({}) | dict.fromkeys(widths))
+    assert found_in(tmp_path) == ({"images/a.png": [10], "images/b.png": [20]}, [])
+    for other, message in (
+        ({"images/a.png": 10}, r"b\.png has 1 objects in voc and 0 in csv"),
+        (widths | {"images/b.png": 23}, r"b\.png has other boxes or classes"),
+    ):
+        with pytest.raises(InputError, match=f"Choose with --format.*{message}"):
+            datasets.read(write(tmp_path, as_csv(other)))
+    assert datasets.read(tmp_path, format_="voc").format == "voc"
+
+
+@pytest.mark.parametrize("layout", ["yolo", "voc", "labelme", "coco", "csv"])
+def test_broken_files_of_other_purposes_are_passed_over(layout, tmp_path):
+    strays = {"notes.json": "{to do", "camera.xml": "<a><b>", "hints.yaml": "[: a", "x.csv": 'a,"'}
+    files = LAYOUTS[layout]({"images/a.png": 10}) | {"images/a.png": None}
+    assert found_in(write(tmp_path, files | strays)) == ({"images/a.png": [10]}, [])

@@ -1,0 +1,77 @@
+"""What YOLO's `data.yaml` and rows can say, and VOC's shapes other than upright boxes."""
+
+import math
+
+import numpy as np
+import pytest
+
+from configs.errors import InputError
+from dataloader import datasets
+from tests.dataloader.test_matching import ROW, SIDE, write
+
+
+def objects(root, split="train"):
+    return [x for record in datasets.read(root).splits[split].records for x in record.objects]
+
+
+def one_image(root, rows, config="names: [crate]"):
+    files = {"data.yaml": f"train: images\n{config}", "images/a.png": None}
+    return write(root, files | {"labels/a.txt": "\n".join(rows)})
+
+
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        ("names: {0: 1.1, 1: 1.10}", ["1.1", "1.10"]),
+        ("names: [true, 1e3]", ["true", "1e3"]),
+        ("nc: 2", ["0", "1"]),
+    ],
+)
+def test_class_names_stay_as_they_are_written(config, names, tmp_path):
+    found = objects(one_image(tmp_path, [ROW, "1 0.2 0.2 0.1 0.1"], config))
+    assert [each.name for each in found] == names
+
+
+def test_the_path_of_another_machine_is_found_by_its_end(tmp_path):
+    files = {"data.yaml": "path: /srv/old/data\ntrain: train/images\nnames: [crate]"}
+    write(tmp_path, files | {"data/train/images/a.png": None, "data/train/labels/a.txt": ROW})
+    assert len(objects(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("points", ["0.45 0.45 2 0.55 0.5 1", "0.45 0.45 1", "0.5 0.5 2 0 0 0"])
+def test_pose_rows_without_a_shape_give_their_box_and_no_mask(points, tmp_path):
+    (found,) = objects(one_image(tmp_path, [f"{ROW} {points}"]))
+    assert (found.box, found.mask) == (pytest.approx((80, 80, 120, 120)), None)
+
+
+def test_poses_without_visibility_need_their_shape_and_polygons_do_not(tmp_path):
+    centres = np.random.default_rng(0).uniform(0.3, 0.7, (20, 2))
+    poses = [f"0 {x} {y} 0.1 0.1 {x - 0.03} {y} {x + 0.03} {y + 0.02}" for x, y in centres]
+    with pytest.raises(InputError, match=r"kpt_shape: \[2, 2\]"):
+        objects(one_image(tmp_path, poses))
+    found = objects(one_image(tmp_path, poses, "names: [crate]\nkpt_shape: [2, 2]"))
+    assert [round(each.size) for each in found] == [400] * 20
+
+    turned = [f"0 {x - 0.1} {y} {x} {y - 0.05} {x + 0.1} {y} {x} {y + 0.05}" for x, y in centres]
+    boxes = np.array([each.box for each in objects(one_image(tmp_path, turned))])
+    expected = SIDE * np.hstack([centres[:, ::-1] - (0.05, 0.1), centres[:, ::-1] + (0.05, 0.1)])
+    np.testing.assert_allclose(boxes, expected)
+
+
+UPRIGHT = "<bndbox><xmin>20</xmin><ymin>45</ymin><xmax>80</xmax><ymax>55</ymax></bndbox>"
+ATTRIBUTE = "<attribute><name>rotation</name><value>90.0</value></attribute>"
+TURNED = f"<cx>50</cx><cy>50</cy><w>60</w><h>10</h><angle>{math.pi / 2}</angle>"
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        f"<robndbox>{TURNED}</robndbox>",
+        f"{UPRIGHT}<attributes>{ATTRIBUTE}</attributes>",
+        "<polygon><x1>45</x1><y1>20</y1><x2>55</x2><y2>20</y2><x3>50</x3><y3>80</y3></polygon>",
+    ],
+)
+def test_vocs_turned_boxes_and_polygons_give_the_upright_box_around_them(shape, tmp_path):
+    content = f"<annotation><object><name>bar</name>{shape}</object></annotation>"
+    (found,) = objects(write(tmp_path, {"a.xml": content, "a.png": None}))
+    assert found.box == pytest.approx((20, 45, 80, 55))
