@@ -11,8 +11,8 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.schema import is_url
-from dataloader import dataset_warnings, formats, images, label_repair
-from dataloader.folder import Folder
+from dataloader import agreement, dataset_warnings, formats, images, label_repair, matching
+from dataloader.folder import Folder, read_json
 from dataloader.formats import tfrecord
 from dataloader.records import DataSet, Id, Record, Split, in_bulk
 
@@ -28,7 +28,7 @@ def read(
     else:
         images_path = Path(images_dir).expanduser() if images_dir else None
         data = _read_folder(Folder(Path(path), images_path), format_)
-    if not any(split.records for split in data.splits.values()):
+    if not any(split.records for split in data.splits.values()) and not data.problems:
         raise InputError(f"{path}: the labels list no images. Export them again.")
     data = label_repair.checked(_with_distinct_ids(data))
     data.problems.extend(dataset_warnings.across_splits(data))
@@ -43,17 +43,15 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
     readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in tried]
     found = [data for reader in readers if (data := reader.read(folder))]
     if not found:
+        for path in folder.files(".json"):  # labels that were cut short may have no known key
+            read_json(path)
         holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
         raise InputError(
             f"{folder.path} holds {holds} in a known format: {', '.join(tried)}. "
             "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
             "beside them, in a folder `images` beside `labels`, or named with --images."
         )
-    if len(found) > 1:
-        listed = ", ".join(each.format for each in found)
-        advice = "Choose with --format."
-        raise InputError(f"{folder.path} holds labels in several formats: {listed}. {advice}")
-    return found[0]
+    return matching.with_unlabelled_images(agreement.choose(found, folder.path), folder)
 
 
 def hold_out(split: Split, seed: int) -> tuple[Split, Split]:

@@ -162,7 +162,7 @@ def test_any_image_decodes_to_what_a_viewer_shows(mode, kind, tmp_path):
         ("a.json", '{"images": [{}], "annotations": [], "categories": []}', "at images.0.id"),
         ("a.json", '{"images": [], "annotations": [], "categories": []}', "list no images"),
         ("a.xml", "<annotation>", "Correct the XML"),
-        ("a.xml", "<annotation><object><name>a</name></object></annotation>", "<ymin>"),
+        ("a.xml", "<annotation><object><name>a</name></object></annotation>", "has no <bndbox>"),
         ("a.txt", "", "no labelled images"),
     ],
 )
