@@ -17,11 +17,28 @@ from configs.errors import InputError, blaming
 from configs.schema import Params, is_url
 from detection.storage import files
 from detection.storage.checkpoints import Checkpoints
+from modeling.weights.model_folder import MANIFEST, SETTINGS, WEIGHTS
 
 if TYPE_CHECKING:
     from detection.storage.buckets import Mirror
 
 METRICS, PREDICTIONS, SHOWN = "metrics.json", "predictions.json", "shown.json"
+JOURNAL, REPORT = "metrics.jsonl", "report.html"
+_FILES = METRICS, PREDICTIONS, SHOWN, JOURNAL, REPORT, SETTINGS, MANIFEST, WEIGHTS
+_FOLDERS = "model", "last", "best", "checkpoints", "tensorboard", "demo_data", "set_aside"
+
+
+def keeps(path: Path) -> bool:
+    """Whether a run or a model has a file of its own at `path`, or may write one there later."""
+
+    def holds(folder: Path, name: str) -> bool:
+        return (folder / name).is_file() and (folder / SETTINGS).is_file()
+
+    if path.parent.name == "checkpoints":
+        return holds(path.parent.parent, JOURNAL)
+    if path.name in (*_FILES, *_FOLDERS) and holds(path.parent, JOURNAL):
+        return True
+    return path.name in _FILES and holds(path.parent, MANIFEST)
 
 
 class RunFolder:
@@ -30,8 +47,8 @@ class RunFolder:
         self.name = mirror.url if mirror else str(path)  # as the user knows it
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.model, self.last, self.best = path / "model", path / "last", path / "best"
-        self.journal, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
-        self.params, self.report = path / "params.yaml", path / "report.html"
+        self.journal, self.tensorboard = path / JOURNAL, path / "tensorboard"
+        self.params, self.report = path / SETTINGS, path / REPORT
         self.demo_data = path / "demo_data"
 
     @classmethod
@@ -62,8 +79,9 @@ class RunFolder:
                 advice = "Stop it, or give another --model_dir."
                 raise InputError(f"Another process is training in {path}. {advice}") from None
         try:
-            for leftover in [*path.glob(f"*{files.PARTIAL}"), *path.glob(f"*/*{files.PARTIAL}")]:
-                leftover.unlink()
+            for pattern in (*_FILES, "model/*", "last/*", "checkpoints/step-*"):
+                for leftover in filter(Path.is_file, path.glob(pattern + files.PARTIAL)):
+                    leftover.unlink()
             yield cls(path)
         finally:
             lock.release()
@@ -91,7 +109,10 @@ class RunFolder:
         legacy = self.path / "checkpoint"  # the index of TensorFlow's own checkpoints
         protected = [self.model, self.last, self.path / METRICS, legacy]
         if not self.journal.exists():  # with one, it is a run killed before its first checkpoint
-            protected += [self.params, self.best, self.tensorboard]
+            protected += [self.params, self.best, self.tensorboard, self.report]
+            protected += [self.path / PREDICTIONS, self.path / SHOWN]
+        elif self.journal.stat().st_size and not self.params.exists():
+            protected.append(self.journal)
         if path := next(filter(Path.exists, protected), None):
             raise InputError(
                 f"{path} exists, but there is no checkpoint to resume from. Give another "

@@ -1,0 +1,193 @@
+"""The one way in which a command writes what it was asked for, and what it may write over.
+
+A hidden file beside the outputs lists each one's name, checksum and flag. So a command can tell its
+own earlier output from another command's, from a file of the user's, and from one edited since.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from configs.errors import InputError, blaming
+from configs.schema import is_url
+from detection.storage import files, run_folder
+
+WRITTEN = ".detection-outputs"
+
+
+def local_path(given: str | os.PathLike[str], flag: str) -> Path:
+    if not os.fspath(given) or is_url(given):
+        raise InputError(f"{flag} cannot be '{given}': give a path on this machine.")
+    return Path(given).expanduser()
+
+
+class Writer:
+    """Writes the outputs of one call of a command.
+
+    `claim` them all before the work starts, then write each within `writing`. An output takes the
+    place of nothing but an empty file or this command's own unchanged output, unless `overwrite` is
+    set. Even then it takes the place of none of the `inputs`, and of none of a run's own files.
+    """
+
+    def __init__(
+        self, command: str, overwrite: bool = False, inputs: Iterable[str | os.PathLike[str]] = ()
+    ) -> None:
+        self._command, self._overwrite = command, overwrite
+        self._unseen_inputs, self._inputs = iter(inputs), set[tuple[int, int]]()
+        self._claims: dict[Path, tuple[str, Callable[[Path], bool] | None]] = {}
+        self._records: dict[Path, dict[str, set[str]]] = {}
+
+    def claim(
+        self,
+        path: Path,
+        flag: str,
+        *,
+        is_folder: bool = False,
+        recognise: Callable[[Path], bool] | None = None,
+    ) -> None:
+        """Refuses a place that may not be written to. It writes nothing.
+
+        `recognise` tells this command's output by its content, where nothing is recorded of it.
+        """
+        with blaming(path, f"Give another {flag}."):
+            place = _place(path)
+            if place in self._claims:
+                raise InputError(f"{path} would be written twice. Give another {flag}.")
+            self._claims[place] = flag, recognise
+            if fault := self._obstacle(place, is_folder):
+                raise InputError(f"{path} {fault}. Give another {flag}.")
+            self._refuse_foreign(path)
+
+    @contextlib.contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """Gives where to write a claimed file or folder. It moves to `path` once it is whole."""
+        place = _place(path)
+        flag, _ = self._claims[place]
+        with blaming(path, f"It is left as it was. Put that right, or give another {flag}."):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(files.PARTIAL, ".", place.parent) as scratch:
+                yield (partial := Path(scratch, place.name))
+                _flush(partial)
+                self._refuse_foreign(path)  # it may have appeared during the work
+                self._record(place, f"{self._command} {flag}", _checksum(partial))
+                if partial.is_dir() and os.path.lexists(place):
+                    _swap(partial, place)
+                else:
+                    partial.replace(place)
+
+    def _obstacle(self, place: Path, is_folder: bool) -> str | None:
+        """What stands in the way even of `overwrite`."""
+        parent = next(each for each in place.parents if os.path.lexists(each))
+        if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+            return f"cannot be written, because {parent} is no folder that you may write to"
+        if place.exists():
+            # Most outputs are new, and then a large data set's files need not be looked at.
+            self._inputs.update(map(_identity, filter(os.path.exists, self._unseen_inputs)))
+            if _identity(place) in self._inputs:
+                return "is an input of this command, so it is never written over"
+            if place.is_dir() and not is_folder:
+                return "is a folder"
+            if not place.is_dir() and not place.is_file():
+                return "is a device or a pipe"
+        if run_folder.keeps(place) and (self._command, place.name) != ("report", run_folder.REPORT):
+            return "is a place where a run or a model keeps its own files"
+        return None
+
+    def _refuse_foreign(self, path: Path) -> None:
+        place = _place(path)
+        if self._overwrite or not os.path.lexists(place):
+            return
+        flag, recognise = self._claims[place]
+        command, recorded = f"{self._command} {flag}", self._recorded(place.parent)[place.name]
+        if place.is_symlink():
+            fault = "is a symbolic link"
+        elif _is_empty(place):
+            return
+        elif any(each.startswith(f"{command} ") for each in recorded):
+            if f"{command} {_checksum(place)}" in recorded:
+                return
+            fault = f"has changed since `detection {command}` wrote it"
+        elif not recorded and recognise and recognise(place):
+            return
+        else:
+            fault = f"exists, and is not known as an earlier output of `detection {command}`"
+        instead = f"Give another {flag}, or" if flag.startswith("--") else "Move it, or give"
+        raise InputError(f"{path} {fault}. {instead} --overwrite to replace it.")
+
+    def _recorded(self, folder: Path) -> dict[str, set[str]]:
+        """For each name in the folder, every `COMMAND FLAG CHECKSUM` that has been written."""
+        if folder not in self._records:
+            self._records[folder] = records = defaultdict(set)
+            lines = (folder / WRITTEN).read_bytes() if (folder / WRITTEN).exists() else b""
+            for line in lines.splitlines():
+                with contextlib.suppress(ValueError):  # a full disk may have cut a line short
+                    name, entry = json.loads(line)
+                    records[name].add(entry)
+        return self._records[folder]
+
+    def _record(self, place: Path, command: str, checksum: str) -> None:
+        """It only adds, and before the move, so after a crash both versions are still known."""
+        recorded = self._recorded(place.parent)[place.name]
+        if (entry := f"{command} {checksum}") not in recorded:
+            with (place.parent / WRITTEN).open("a", encoding="ascii") as file:
+                file.write("\n" + json.dumps([place.name, entry]))
+            recorded.add(entry)
+
+
+def for_report(folder: run_folder.RunFolder, overwrite: bool = False) -> Writer:
+    """Claims a run's `report.html`. Earlier releases kept no record of it, so its title tells."""
+    writer = Writer("report", overwrite)
+    writer.claim(folder.report, "RUN", recognise=lambda x: b": report</title>" in x.read_bytes())
+    return writer
+
+
+def _place(path: Path) -> Path:
+    """Links to folders on the way are followed. A link at the end is not."""
+    if path.name in ("", ".."):
+        return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _identity(path: str | os.PathLike[str]) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _is_empty(path: Path) -> bool:
+    return not (os.listdir(path) if path.is_dir() else path.stat().st_size)
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+
+
+def _checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    for each in _files(path):
+        with each.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").digest()
+        digest.update(os.fsencode(each.relative_to(path)) + content)
+    return digest.hexdigest()[:32]
+
+
+def _flush(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    for each in _files(path):
+        with each.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _swap(partial: Path, place: Path) -> None:
+    """A folder cannot replace anything in one move, so the old one steps aside first."""
+    aside = partial.with_name(f"{partial.name}.old")
+    try:
+        place.rename(aside)
+        partial.rename(place)
+    finally:
+        if not os.path.lexists(place):
+            aside.rename(place)
