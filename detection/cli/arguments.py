@@ -101,6 +101,9 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument("--format", help="which labels to read, where a folder holds several")
     for each in (evaluate, score, inspect):
         each.add_argument("--json", action="store_true", help="print one JSON object")
+    meaning = "replace files other than this command's own unchanged output"
+    for each in (inspect, evaluate, predict, export, report):
+        each.add_argument("--overwrite", action="store_true", help=meaning)
     return parser
 
 

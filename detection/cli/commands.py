@@ -1,8 +1,10 @@
 """What each command does. Each checks its input before it imports what is slow to load."""
 
+import itertools
 import json
 import shlex
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,8 @@ from configs.schema import Data, Params
 from detection import settings, terminal
 from detection.cli import arguments
 from detection.storage import files
+from detection.storage.run_folder import RunFolder
+from detection.storage.writer import Writer, for_report, local_path
 
 if TYPE_CHECKING:
     from detection.predicting.detector import Detector
@@ -73,18 +77,13 @@ def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
 
 
 def run_inspect(args: Namespace) -> None:
-    from detection.data import inspection
+    from detection.data import conversions, inspection
 
     params = settings.load_params(args.config, args.overrides)
     data = inspection.open_data(
         args.path, params.replace({"data.images": args.images, "data.format": args.format})
     )
-    if args.show:
-        inspection.show(data, Path(args.show))
-    if args.to_coco:
-        inspection.to_coco(data, Path(args.to_coco))
-    if args.to_tfrecord:
-        inspection.to_tfrecord(data, args.to_tfrecord)
+    conversions.write(data, args.show, args.to_coco, args.to_tfrecord, args.overwrite)
     terminal.say(json.dumps(inspection.summary(data)) if args.json else inspection.text(data))
 
 
@@ -94,6 +93,14 @@ def run_eval(args: Namespace) -> None:
     from detection.exporting.formats import format_of
     from modeling.weights import published
 
+    out = local_path(args.out, "--out") if args.out else None
+
+    def claimed(inputs: Iterable[Path]) -> Writer:
+        writer = Writer("eval", args.overwrite, itertools.chain([args.model], inputs))
+        if out:
+            writer.claim(out, "--out")
+        return writer
+
     format_ = format_of(args.model)
     exported = Exported(Path(args.model), format_, args.trust) if format_ else None
     stored = None if exported else published.require(args.model)
@@ -101,16 +108,18 @@ def run_eval(args: Namespace) -> None:
     if stored and not stored.manifest.task:
         from detection.data.sources import evaluate_on_own_examples
 
+        writer = claimed([Path(args.data)] if args.data else [])
         evaluation = evaluate_on_own_examples(args.model, args.trust, args.data, args.split)
     elif not args.data:
         raise InputError("Give the labelled images to evaluate on, with --data.")
     else:
         data = splits.open_data(args.data, Data(images=args.images, format=args.format))
+        writer = claimed(itertools.chain([Path(args.data)], splits.files_of(data)))
         mark = exported.trained_on if exported else splits.held_out_mark(trained)
         split = splits.to_score(data, args.data, args.split, mark)
         evaluation = (exported or _detector(args)).evaluate(split)
-    if args.out:
-        with files.output(Path(args.out), "--out") as partial:
+    if out:
+        with writer.writing(out) as partial:
             partial.write_text(files.to_json(evaluation.predictions), "utf-8")
     _print_metrics(evaluation.metrics, args.json)
 
@@ -126,16 +135,17 @@ def run_predict(args: Namespace) -> None:
     from detection.predicting import detector, outputs
     from modeling.weights import published
 
-    out, to_coco = (Path(each) if each else None for each in (args.out, args.to_coco))
+    out = local_path(args.out, "--out") if args.out else None
+    to_coco = local_path(args.to_coco, "--to_coco") if args.to_coco else None
     if not out and not to_coco:
         raise InputError("Give --out, a folder for the detections and their pictures.")
-    if to_coco and to_coco.exists():
-        raise InputError(f"{to_coco} exists, and may hold corrections. Give another --to_coco.")
     detector.check_options(args.min_score, args.tile)
     if not format_of(args.model):
         published.require(args.model)
     names = outputs.name_inputs([Path(each) for each in args.images], out)
-    outputs.write(_detector(args), names, out, to_coco, args.min_score, args.tile)
+    writer = Writer("predict", args.overwrite, [args.model, *names])
+    outputs.claim(writer, names, out, to_coco)
+    outputs.write(_detector(args), names, out, to_coco, args.min_score, args.tile, writer)
 
 
 def _detector(args: Namespace) -> "Detector":
@@ -154,12 +164,14 @@ def run_export(args: Namespace) -> None:
     from detection.exporting.export import export
 
     options = {"precision": args.precision, "data": args.data, "trust": args.trust}
-    export(args.model, args.format, args.out, **options)
+    export(args.model, args.format, args.out, overwrite=args.overwrite, **options)
 
 
 def run_report(args: Namespace) -> None:
     from detection.reporting.report import report
 
+    if (folder := RunFolder(Path(args.run).expanduser())).journal.is_file():
+        for_report(folder, args.overwrite)
     terminal.say(report(args.run))
 
 

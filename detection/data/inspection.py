@@ -1,29 +1,18 @@
-"""`detection inspect`: what a data set holds and what is wrong with it; and conversions."""
+"""`detection inspect`: what a data set holds and what is wrong with it."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from configs.errors import InputError, blaming
-from configs.messages import log
 from configs.schema import Params
-from dataloader import dataset_warnings, datasets, images, problems, statistics
-from dataloader.formats import coco, tfrecord
+from dataloader import dataset_warnings, datasets, problems, statistics
 from dataloader.records import DataSet, Split
-from detection import fields
-from detection.predicting import drawing
-from detection.storage import files
-
-_SHEET_COLUMNS, _SHEET_ROWS, _CELL = 4, 3, 400
 
 
 def open_data(path: str, params: Params) -> DataSet:
     """With the problems that training by `params` would meet."""
     data = datasets.read(path, params.data.images, params.data.format)
-    if split := next((each for name, each in _in_order(data) if each.records), None):
+    if split := next((each for name, each in in_order(data) if each.records), None):
         size = params.input.output_size
         size = statistics.input_size(split) if size == "auto" else size
         data.problems.extend(dataset_warnings.too_small(split, size))
@@ -50,7 +39,7 @@ def summary(data: DataSet) -> dict[str, Any]:
 
     return {
         "format": data.format,
-        "splits": {name: of(split) for name, split in _in_order(data)},
+        "splits": {name: of(split) for name, split in in_order(data)},
         "problems": [vars(each) | {"file": str(each.file)} for each in data.problems],
     }
 
@@ -77,63 +66,5 @@ def text(data: DataSet) -> str:
     return "\n".join([*lines, "", *(problems.summarise(data.problems) or ["No problems found."])])
 
 
-def show(data: DataSet, path: Path) -> None:
-    """Draws a sheet of labelled samples, spread over the splits."""
-    everything = Split([record for _, split in _in_order(data) for record in split.records], {})
-    samples = everything.sample(_SHEET_COLUMNS * _SHEET_ROWS).records
-    names = list({name: None for split in data.splits.values() for name in split.category_ids})
-    rows = max(1, -(-len(samples) // _SHEET_COLUMNS))
-    sheet = Image.new("RGB", (_SHEET_COLUMNS * _CELL, rows * _CELL), "white")
-    for index, record in enumerate(samples):
-        pixels, labels = images.pixels_of(record), fields.labelled(record)
-        picture = drawing.draw(pixels, labels, names, with_scores=False, side=_CELL - 8)
-        row, column = divmod(index, _SHEET_COLUMNS)
-        sheet.paste(picture, (column * _CELL + 4, row * _CELL + 4))
-    _refuse_to_replace(path, data)
-    with blaming(path, "Give --show a file that ends in .png.", ValueError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sheet.save(path)
-
-
-def to_coco(data: DataSet, folder: Path) -> None:
-    """`file_name` is within the images' folder. The key `path` leads there from `folder`."""
-    splits = {folder / f"{name}.json": each for name, each in data.splits.items() if each.records}
-    for path in splits:
-        _refuse_to_replace(path, data)
-    for path, split in splits.items():
-        content = coco.to_coco(split)
-        root = os.path.commonpath([record.path.parent for record in split.records])
-        for image, record in zip(content["images"], split.records, strict=True):
-            image["file_name"] = record.path.relative_to(root).as_posix()
-            image["path"] = Path(os.path.relpath(record.path, folder.resolve())).as_posix()
-        with blaming(path, "Give another folder."):
-            folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(files.to_json(content), "utf-8")
-        log.info("Wrote %s", path)
-        if any(record.stored for record in split.records):
-            log.warning("Its images lie within other files, so it holds only their labels.")
-
-
-def to_tfrecord(data: DataSet, folder: str) -> None:
-    import tensorflow as tf
-
-    with blaming(folder, "Give another folder.", tf.errors.OpError):
-        tf.io.gfile.makedirs(folder)
-        # Shards of an earlier, larger set would be read along with the new ones.
-        old = [each for each in tf.io.gfile.listdir(folder) if each.endswith(".tfrecord")]
-    if old:
-        raise InputError(f"{folder} holds {old[0]} already. Give --to_tfrecord an empty folder.")
-    for name, split in data.splits.items():
-        tfrecord.write(split, prefix := f"{folder.rstrip('/')}/{name}")
-        log.info("Wrote %s-*.tfrecord", prefix)
-
-
-def _in_order(data: DataSet) -> list[tuple[str, Split]]:
+def in_order(data: DataSet) -> list[tuple[str, Split]]:
     return [(name, data.splits[name]) for name in ("train", "val", "test") if name in data.splits]
-
-
-def _refuse_to_replace(path: Path, data: DataSet) -> None:
-    records = (record for split in data.splits.values() for record in split.records)
-    sources = {each for record in records for each in (record.path, record.label_file)}
-    if path.exists() and any(each.name == path.name and path.samefile(each) for each in sources):
-        raise InputError(f"{path} is part of the data set. Write somewhere else.")

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,13 @@ def open_data(path: str | Path, where: Data, strict: bool = False) -> DataSet:
     data = datasets.read(path, where.images, where.format)
     problems.report(data, strict)
     return data
+
+
+def files_of(data: DataSet) -> Iterator[Path]:
+    """The images and label files that the data was read from."""
+    records = [record for split in data.splits.values() for record in split.records]
+    yield from {record.label_file for record in records}
+    yield from (record.path for record in records)
 
 
 def for_evaluation(data: DataSet, path: object, name: str | None = None) -> Split:

@@ -1,8 +1,8 @@
 """`detection.export`: writes a file, runs it, and keeps it only if it detects as the model does."""
 
+import contextlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from configs.errors import InputError, blaming
+from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Data
 from configs.task import built_in_fields
@@ -23,12 +23,17 @@ from detection.data import splits
 from detection.errors import ExportError
 from detection.exporting import comparison
 from detection.exporting.exported import Exported
-from detection.exporting.formats import FORMATS, Content, format_of
+from detection.exporting.formats import CLASSES, FORMATS, Content, format_of
+from detection.storage.writer import Writer, local_path
 from modeling.weights import published
 
 PathLike = str | os.PathLike[str]
 
 _TO_CALIBRATE, _TO_COMPARE = 48, 6  # images
+_SAVED_MODEL = {
+    *("saved_model.pb", "fingerprint.pb", "assets", "assets.extra", f"assets.extra/{CLASSES}"),
+    *("variables", "variables/variables.index", "variables/variables.data-00000-of-00001"),
+}
 
 
 def export(
@@ -39,18 +44,18 @@ def export(
     precision: str = "float32",
     data: PathLike | None = None,
     trust: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """The arguments are those of `detection export`. `data` is a data set or a folder of images."""
     terminal.show_messages()
-    out = Path(os.path.abspath(os.path.expanduser(out)))
-    _check(format, precision, out)
+    out = Path(os.path.abspath(local_path(out, "--out")))
+    _check(format, precision)
+    writer = Writer("export", overwrite, filter(None, [model, data]))
+    _claim(writer, out, format)
     stored = published.require(model)
     settings = stored.settings()
     FORMATS[format].require_packages()
-    with blaming(out, "Give another --out."):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".export", dir=out.parent)
-    with scratch as folder:
+    with tempfile.TemporaryDirectory() as folder:
         samples = _samples(data, Data(**settings.get("data", {})), stored.path, precision)
         samples = samples or _images(demo.draw(Path(folder, "demo"), images={"val": _TO_COMPARE}))
 
@@ -58,7 +63,7 @@ def export(
         from detection.predicting.predictor import Predictor, open_model
 
         predictor = Predictor(*open_model(model, trust, "float32"))
-        params, partial = predictor.params, Path(folder, "export")
+        params = predictor.params
         ids, task, threshold = exported_ids(predictor), predictor.task, predictor.min_score
         manifest = replace(stored.manifest, category_ids=ids, min_score=threshold, task=task)
         if ids != stored.manifest.category_ids:
@@ -73,37 +78,52 @@ def export(
         text, calibration = json.dumps(classes, indent=2), _spread(samples, _TO_CALIBRATE)
         graph = Graph(predictor)
         graph.detect.get_concrete_function()  # a fault of the model's own is not the converter's
-        try:
-            FORMATS[format].write(Content(graph, text, precision, calibration), partial)
-            tolerance = comparison.TOLERANCES[precision]
-            compared = _of_other_sizes_too(_spread(samples, _TO_COMPARE))
-            exported = Exported(partial, format)
-            agreeing = comparison.agreement(predictor, exported, compared, tolerance)
-        except Exception as error:  # converters and runtimes raise all kinds
-            reason = " ".join(str(error).split())
-            raise ExportError(f"The model does not work as {format}: {reason[:600]}") from error
-        _judge(agreeing, tolerance, format)
-        with blaming(out, "Give another --out."):
-            if out.is_dir():
-                shutil.move(out, Path(folder, "replaced"))
-            partial.replace(out)
+        with writer.writing(out) as partial:
+            with _converting(format):
+                FORMATS[format].write(Content(graph, text, precision, calibration), partial)
+                tolerance = comparison.TOLERANCES[precision]
+                compared = _of_other_sizes_too(_spread(samples, _TO_COMPARE))
+                exported = Exported(partial, format)
+                agreeing = comparison.agreement(predictor, exported, compared, tolerance)
+            _judge(agreeing, tolerance, format)
     log.info("Wrote %s. Its usual threshold is %g.", out, threshold)
     return out
 
 
-def _check(format_: str, precision: str, out: Path) -> None:
+def _check(format_: str, precision: str) -> None:
     if format_ not in FORMATS:
         raise InputError(f"--format cannot be '{format_}': give one of {', '.join(FORMATS)}.")
     if precision not in FORMATS[format_].precisions:
         offered = ", ".join(FORMATS[format_].precisions)
         raise InputError(f"--precision cannot be {precision} for {format_}, which has {offered}.")
-    if out.is_dir():
-        ours = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
-        replaceable = format_ == "saved_model" and set(os.listdir(out)) <= ours
-    else:
-        replaceable = not out.exists() or not out.stat().st_size or format_of(out) == format_
-    if not replaceable:
-        raise InputError(f"{out} exists, and is not just an earlier export. Give another --out.")
+
+
+def _claim(writer: Writer, out: Path, format_: str) -> None:
+    if out.is_dir() and not set(os.listdir(out)) <= {path.split("/")[0] for path in _SAVED_MODEL}:
+        fault = "is a folder that holds other things than a SavedModel, so it is never replaced"
+        raise InputError(f"{out} {fault}. Give another --out.")
+
+    def is_export(path: Path) -> bool:
+        """Earlier releases kept no record of their exports, but put `classes.json` into each."""
+        if format_of(path) != format_:
+            return False
+        if path.is_dir():
+            within = (each.relative_to(path).as_posix() for each in path.rglob("*"))
+            return set(within) == _SAVED_MODEL
+        return b'"trained_on"' in path.read_bytes()
+
+    writer.claim(out, "--out", is_folder=format_ == "saved_model", recognise=is_export)
+
+
+@contextlib.contextmanager
+def _converting(format_: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError:  # a full disk is no fault of the model's
+        raise
+    except Exception as error:  # converters and runtimes raise all kinds
+        reason = " ".join(str(error).split())
+        raise ExportError(f"The model does not work as {format_}: {reason[:600]}") from error
 
 
 def _samples(

@@ -55,7 +55,10 @@ class SavedModel(Format):
         import tensorflow as tf
 
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(content.graph, str(path), content.graph.detect, options)
+        try:
+            tf.saved_model.save(content.graph, str(path), content.graph.detect, options)
+        except tf.errors.ResourceExhaustedError as error:  # TensorFlow's name for a full disk
+            raise OSError(error.message) from error
         (path / "assets.extra").mkdir()
         (path / "assets.extra" / CLASSES).write_text(content.classes, "utf-8")
 

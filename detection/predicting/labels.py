@@ -6,6 +6,7 @@ from typing import Any
 
 from detection import fields
 from detection.storage import files
+from detection.storage.writer import Writer
 from modeling.detections import Detections
 
 
@@ -32,7 +33,7 @@ class Labels:
             entry["category_id"] = self._ids[label]
             self._annotations.append(entry)
 
-    def write(self) -> None:
+    def write(self, writer: Writer) -> None:
         classes = [{"id": i, "name": name, "supercategory": ""} for name, i in self._ids.items()]
         content = {
             "info": {"description": "Model-labelled by `detection predict`."},
@@ -41,5 +42,5 @@ class Labels:
             "images": self._images,
             "annotations": self._annotations,
         }
-        with files.output(self._path, "--to_coco") as partial:
+        with writer.writing(self._path) as partial:
             partial.write_text(files.to_json(content), "utf-8")

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from detection.predicting import drawing
 from detection.predicting.detector import Detector, Tile
 from detection.predicting.labels import Labels
 from detection.storage import files
+from detection.storage.run_folder import PREDICTIONS
+from detection.storage.writer import Writer
 from modeling.detections import Detections
 
 _LEAST_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
@@ -32,7 +34,10 @@ def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
             raise InputError(f"{path}: no such file or folder.")
         inside = [each for each in files_under(path) if each.suffix.lower() in _SUFFIXES]
         if out and path.resolve() in out.resolve().parents:  # what an earlier call drew is no input
-            inside = [each for each in inside if out.resolve() not in each.resolve().parents]
+            outside = [each for each in inside if out.resolve() not in each.resolve().parents]
+            if left_out := len(inside) - len(outside):
+                log.info("Leaving out the %d images and videos in --out %s.", left_out, out)
+            inside = outside
         for file in [path] if path.is_file() else inside:
             name = file.name if path.is_file() else file.relative_to(path).as_posix()
             names.setdefault(Path(os.path.abspath(file)), name)
@@ -42,11 +47,16 @@ def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
     if len(set(names.values())) < len(names):
         root = os.path.commonpath(list(names))
         names = {path: path.relative_to(root).as_posix() for path in names}
-    inputs = {path.resolve() for path in names}
-    for target in (out / _drawn_name(name) for name in names.values() if out):
-        if target.resolve() in inputs:
-            raise InputError(f"--out {out} would write over the input {target}. Give another.")
     return names
+
+
+def claim(writer: Writer, names: dict[Path, str], out: Path | None, to_coco: Path | None) -> None:
+    """Claims every file that `write` would write."""
+    if out:
+        for name in (*map(_drawn_name, names.values()), PREDICTIONS):
+            writer.claim(out / name, "--out")
+    if to_coco:
+        writer.claim(to_coco, "--to_coco")
 
 
 def write(
@@ -56,6 +66,7 @@ def write(
     to_coco: Path | None,
     min_score: float | None,
     tile: Tile,
+    writer: Writer,
 ) -> None:
     """Each result goes to the disk as it comes, so that memory does not grow with their number."""
     labels = Labels(to_coco, detector.manifest.category_ids) if to_coco else None
@@ -68,7 +79,7 @@ def write(
             name = names[found.path]
             if out:
                 kind = Image.registered_extensions().get(found.path.suffix.lower(), "PNG")
-                with files.output(out / name, "--out") as partial:
+                with writer.writing(out / name) as partial:
                     _drawn(pixels, found, detector).save(partial, kind, quality=92)
             if labels:
                 labels.add(name, found.path, found)
@@ -82,7 +93,7 @@ def write(
             return
         results = detector.with_pixels(((each, path) for each in film.frames()), min_score, tile)
         target = folder / _drawn_name(names[path])
-        with files.output(target, "--out") as partial, video.writing(partial, film.rate) as add:
+        with writer.writing(target) as partial, _whole_video(partial, film.rate) as add:
             results = terminal.counting(results, film.length, "frames")
             for frame, (pixels, found) in enumerate(results):
                 add(np.asarray(_drawn(pixels, found, detector)))
@@ -94,8 +105,9 @@ def write(
         log.warning("--to_coco labels images only, not videos such as %s.", videos[0])
     sources = [from_stills(), *(from_video(path, out) for path in videos if out)]
     count = objects = 0
-    discard = contextlib.nullcontext(lambda _: None)
-    with files.json_list(out / "predictions.json", "--out") if out else discard as append:
+    with contextlib.ExitStack() as stack:
+        listing = stack.enter_context(writer.writing(out / PREDICTIONS)) if out else os.devnull
+        append = stack.enter_context(files.json_list(Path(listing)))
         for where, found in (each for source in sources for each in source):
             for label, entry in zip(found.labels, found.to_coco(), strict=True):
                 append(where | {"category": label} | entry)
@@ -103,10 +115,21 @@ def write(
         if not count:
             raise InputError("None of the images could be read.")
     if labels:
-        labels.write()
+        labels.write(writer)
     threshold = detector.min_score if min_score is None else min_score
     see = " and ".join(str(each) for each in (out, to_coco) if each)
     log.info("%d objects with a score from %g in %d images; see %s", objects, threshold, count, see)
+
+
+@contextlib.contextmanager
+def _whole_video(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """OpenCV reports no failure to write, such as a full disk, so the file is opened afterwards."""
+    with video.writing(path, rate) as add:
+        yield add
+    try:
+        video.Video(path)  # an MP4 file's index comes last, and it does not open without that
+    except InputError as error:
+        raise OSError("the video was cut short, as by a full disk") from error
 
 
 def _drawn(pixels: np.ndarray, found: Detections, detector: Detector) -> Image.Image:

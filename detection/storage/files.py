@@ -51,10 +51,10 @@ def _replacing(path: Path, partial: Path) -> Iterator[None]:
 
 
 @contextmanager
-def json_list(path: Path, flag: str) -> Iterator[Callable[[Any], object]]:
+def json_list(path: Path) -> Iterator[Callable[[Any], object]]:
     """Gives a function that appends to a list in a file."""
     commas = itertools.chain([""], itertools.repeat(",\n"))
-    with output(path, flag) as partial, partial.open("w", encoding="utf-8") as file:
+    with path.open("w", encoding="utf-8") as file:
         file.write("[")
         yield lambda entry: file.write(next(commas) + to_json(entry))
         file.write("]\n")

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params, is_url
 from dataloader import demo, tfrecord_index
@@ -13,7 +14,7 @@ from detection import settings, terminal
 from detection.data import splits
 from detection.devices.team import Team
 from detection.reporting import report
-from detection.storage import resuming
+from detection.storage import resuming, writer
 from detection.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -88,7 +89,10 @@ def train(
 
 def _report(folder: RunFolder, labelled: splits.Splits | None) -> None:
     try:
+        writer.for_report(folder)
         report.write(folder, labelled)
+    except InputError as error:
+        log.warning("The report was not written. `detection report` says: %s", error)
     except Exception as error:  # the model is saved, and that matters more
         log.warning("The report could not be written: %r", error)
 

@@ -60,7 +60,7 @@ def test_an_export_has_the_promised_signature_and_the_models_ap(
 ):
     run = request.getfixturevalue(run)
     path, data = export(run, format_, precision), run.params.data.path
-    assert [each.name for each in path.parent.iterdir()] == ["file"]
+    assert [each.name for each in path.parent.glob("[!.]*")] == ["file"]
     metrics = evaluated(path, data, split, capsys)
     for key in {"AP", "mask_AP"} & run.metrics.keys():
         assert metrics[key] > 0.2
@@ -141,6 +141,7 @@ def test_an_export_that_detects_otherwise_is_refused_and_the_old_one_stays(
         "saved_model",
         "--out",
         str(tmp_path / "s"),
+        "--overwrite",
     ]
     (tmp_path / "s").mkdir()
     (tmp_path / "s/saved_model.pb").write_text("earlier")
@@ -156,8 +157,8 @@ def test_an_export_that_detects_otherwise_is_refused_and_the_old_one_stays(
 def test_bad_requests_are_refused_before_anything_is_converted(trained, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
     for format_, out, options, message in [
-        ("saved_model", tmp_path, {}, "not just an earlier export"),
-        ("onnx", tmp_path / "notes.txt", {}, "not just an earlier export"),
+        ("saved_model", tmp_path, {}, "other things than a SavedModel"),
+        ("onnx", tmp_path / "notes.txt", {}, "not known as an earlier output"),
         ("onnx", tmp_path / "a", {"precision": "int8"}, "cannot be int8 for onnx"),
         ("litert", tmp_path / "a", {"data": tmp_path / "absent"}, "no such file"),
     ]:

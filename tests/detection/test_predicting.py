@@ -14,6 +14,7 @@ from dataloader import datasets, masks, video
 from detection import cli
 from detection.predicting import drawing, lettering, outputs
 from detection.predicting.detector import Detector
+from detection.storage.writer import Writer
 from modeling.fields.boxes import iou
 from modeling.fields.masks import encode
 from modeling.weights.model_folder import Manifest
@@ -49,7 +50,9 @@ def scene(size, *boxes):
 
 
 def run(paths, out=None, to_coco=None, detector=None):
-    outputs.write(detector or Blobs(), outputs.name_inputs(paths, out), out, to_coco, None, False)
+    names, writer = outputs.name_inputs(paths, out), Writer("predict")
+    outputs.claim(writer, names, out, to_coco)
+    outputs.write(detector or Blobs(), names, out, to_coco, None, False, writer)
     return out and json.loads((out / "predictions.json").read_text("utf-8"))
 
 
@@ -149,7 +152,7 @@ def test_a_video_gives_an_annotated_video_and_detections_by_frame(tmp_path, capl
         (frame, frame / 10, [16 * frame, 48, 32, 48]) for frame in range(7)
     ]
     assert "broken.mp4: not a video" in caplog.text
-    assert {each.name for each in (tmp_path / "out").iterdir()} == {"é.avi.mp4", "predictions.json"}
+    assert {each.name for each in tmp_path.glob("out/[!.]*")} == {"é.avi.mp4", "predictions.json"}
     drawn = video.Video(tmp_path / "out/é.avi.mp4")
     frames = list(drawn.frames())
     assert (drawn.rate, len(frames), frames[0].shape) == (10, 7, (160, 240, 3))

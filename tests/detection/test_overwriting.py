@@ -1,0 +1,159 @@
+"""No command writes over what is the user's, and each can be run twice."""
+
+import contextlib
+import json
+import resource
+import shutil
+
+import numpy as np
+import pytest
+
+import detection
+from dataloader import datasets, video
+from dataloader.formats import tfrecord
+from detection import cli
+from detection.predicting import outputs
+from tests.builders import toy, write_coco, write_image
+
+
+@pytest.fixture
+def here(trained, tmp_path, monkeypatch):
+    """A folder with a `run`, labelled `data`, and two days' photographs of the same name."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained.model_dir, "run", ignore=shutil.ignore_patterns("check*", "best"))
+    star = [{"id": 1, "name": "star"}]
+    write_coco(tmp_path / "data/train.json", [[[1, 1, 9, 9]]] * 3, categories=star)
+    write_image(tmp_path / "day1/a.jpg"), write_image(tmp_path / "day2/a.jpg")
+    for name in ("train.json", "train-00000-of-00001.tfrecord", "predictions.json"):
+        (tmp_path / "mine").mkdir(exist_ok=True)
+        (tmp_path / "mine" / name).write_text("mine")
+    return tmp_path
+
+
+def main(line):
+    return cli.main(line.split())
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """A write fails past this many bytes of a file, as it does on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("predict run day2 --out day1", "day1/a.jpg exists"),
+        ("predict run day2 --out mine", "mine/predictions.json exists"),
+        ("predict run day2 --out new --to_coco mine/train.json", "mine/train.json exists"),
+        ("predict run day2 --out new --to_coco new/predictions.json", "written twice"),
+        ("predict run day2 --out day2 --overwrite", "is an input"),
+        ("predict run day2 --out run --overwrite", "keeps its own files"),
+        ("eval run --data data --out mine/train.json", "mine/train.json exists"),
+        ("eval run --data data --out data/train.json --overwrite", "is an input"),
+        ("eval run --data data --out run/metrics.json", "keeps its own files"),
+        ("eval run --data data --out ram://a.json", "a path on this machine"),
+        ("export run --format litert --out mine/train.json", "mine/train.json exists"),
+        ("export run --format saved_model --out mine --overwrite", "never replaced"),
+        ("export run --format litert --out run/model/weights.safetensors", "keeps its own files"),
+        ("inspect data --show new.png --to_coco mine", "mine/train.json exists"),
+        ("inspect data --to_coco new --to_tfrecord mine", "tfrecord exists"),
+        ("inspect data --to_coco data --overwrite", "is an input"),
+        ("inspect data --show day1/a.jpg", "day1/a.jpg exists"),
+        ("inspect data --to_coco new --show sheet.txt", "ends in .png"),
+    ],
+)
+def test_a_refusal_comes_before_anything_is_written(line, message, here, capsys):
+    before = contents(here)
+    assert main(line) == 2
+    assert message in capsys.readouterr().err
+    assert contents(here) == before
+
+
+@pytest.mark.parametrize(
+    ("line", "output"),
+    [
+        ("predict run day2 --out day1 --to_coco mine/train.json", "day1/a.jpg"),
+        ("eval run --data data --out mine/train.json", "mine/train.json"),
+        ("inspect data --to_coco mine --to_tfrecord mine --show day1/a.jpg", "mine/train.json"),
+    ],
+)
+def test_overwrite_is_needed_once_and_again_after_an_edit(line, output, here):
+    before = (here / output).read_bytes()
+    assert main(f"{line} --overwrite") == 0
+    assert (here / output).read_bytes() != before
+    assert main(line) == 0
+    (here / output).write_bytes(edited := (here / output).read_bytes() + b" ")
+    assert main(line) == 2
+    assert (here / output).read_bytes() == edited
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", ["saved_model", "litert"])
+def test_an_export_replaces_an_earlier_one_with_or_without_a_record_of_it(format_, here):
+    path = detection.export("run", format_, "exported")
+    (here / ".detection-outputs").unlink()
+    detection.export("run", format_, "exported")
+    with (path / "saved_model.pb" if path.is_dir() else path).open("ab") as file:
+        file.write(b"edited")
+    with pytest.raises(detection.InputError, match="has changed since"):
+        detection.export("run", format_, "exported")
+    assert detection.export("run", format_, "exported", overwrite=True) == path
+
+
+def test_a_report_replaces_only_a_report(here):
+    assert main("report run") == 0
+    (here / "run/report.html").write_text("my notes")
+    assert main("report run") == 2
+    assert (here / "run/report.html").read_text() == "my notes"
+    assert main("report run --overwrite") == 0
+    assert "<title>" in (here / "run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("flag", ["--to_coco", "--to_tfrecord"])
+def test_a_full_disk_leaves_the_earlier_conversion_whole(flag, here):
+    assert main(f"inspect data {flag} out") == 0
+    before = contents(here / "out")
+    write_coco(here / "other/train/a.json", [[[2, 2, 9, 9]]])
+    write_coco(here / "other/val/a.json", [[[n, n, 9, 9] for n in range(20)]] * 30)
+    with room_for(20_000):
+        status = main(f"inspect other {flag} out")
+    assert (status, contents(here / "out")) == (2, before)
+
+
+def test_a_full_disk_does_not_pass_for_a_whole_video(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 255, (30, 128, 128, 3), np.uint8)
+    with outputs._whole_video(tmp_path / "whole.mp4", 10) as add:
+        list(map(add, frames))
+    assert video.Video(tmp_path / "whole.mp4").length == 30
+    with (
+        pytest.raises(OSError, match="cut short"),
+        room_for(20_000),
+        outputs._whole_video(tmp_path / "cut.mp4", 10) as add,
+    ):
+        list(map(add, frames))
+
+
+def test_no_shard_of_a_larger_conversion_stays_behind(here, monkeypatch):
+    for size in (1, 2):
+        monkeypatch.setattr(tfrecord, "_RECORDS_PER_SHARD", size)
+        assert main("inspect data --to_tfrecord out") == 0
+    assert len(datasets.read("out").splits["train"].records) == 3
+
+
+@pytest.mark.parametrize("name", ["predictions.json", "report.html", "metrics.jsonl"])
+def test_a_new_run_leaves_the_files_in_its_folder_alone(name, shapes, tmp_path):
+    for each in (name, "download.partial"):
+        (tmp_path / each).write_text(json.dumps("mine"))
+    with pytest.raises(detection.InputError, match=f"{name} exists"):
+        detection.train(toy(), shapes, tmp_path)
+    assert [each.read_text() for each in tmp_path.glob("[!.]*")] == ['"mine"'] * 2
