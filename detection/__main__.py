@@ -1,5 +1,7 @@
 import sys
 
-from detection.cli import main
-
+try:
+    from detection.cli import main
+except KeyboardInterrupt:
+    sys.exit(130)
 sys.exit(main())

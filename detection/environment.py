@@ -2,19 +2,18 @@
 
 import importlib.util
 import os
-from pathlib import Path
 
 _INNER_PACKAGES = ("configs", "dataloader", "modeling")
 
 
 def refuse_shadowed_packages() -> None:
     """Our inner packages have common names, and a user's own module of such a name comes first."""
-    home = Path(__file__).resolve().parents[1]
+    home = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
     for name in _INNER_PACKAGES:
         if (spec := importlib.util.find_spec(name)) is None:
             continue
-        found = Path(spec.origin or next(iter(spec.submodule_search_locations or [name])))
-        if found.resolve() != home / name / "__init__.py":
+        found = spec.origin or next(iter(spec.submodule_search_locations or [name]))
+        if os.path.realpath(found) != os.path.join(home, name, "__init__.py"):
             fault = f"{found} hides the package '{name}' that detection is made of."
             raise ImportError(f"{fault} Rename it, or move it out of the folder of your script.")
 

@@ -3,10 +3,12 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from configs import recipes
 from configs.errors import InputError
+from configs.messages import log
 from detection import __version__
 
 _DEVICE_FLAGS = ("num_gpus", "cpu_replicas", "all_reduce_alg", "num_packs")
@@ -25,13 +27,29 @@ _DATA = "a data set's folder or annotation file"
 _MODEL = "a run's folder, its model/ folder, or a DETR as hf://OWNER/NAME"
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one where argparse would drop the first."""
+
+    def __call__(
+        self, parser: object, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        value = self.const if self.nargs == 0 else value
+        first = vars(args).setdefault("given", {}).setdefault(self.dest, value)
+        if first != value:
+            fault = f"--{self.dest} is given twice, as {first} and as {value}"
+            raise InputError(f"{fault}, but it takes one value. Give one of them.")
+        setattr(args, self.dest, value)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("detection", description="Trains and uses object detectors.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, meaning: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
+        added = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
+        added.register("action", None, _Once)  # for every flag that names no action
+        return added
 
     train = command("train", "Train, evaluate and save a model.")
     train.epilog = "`detection settings RECIPE` lists every setting with its value and meaning."
@@ -112,11 +130,34 @@ def _add_device_and_legacy_flags(train: argparse.ArgumentParser) -> None:
     for flag, key in _SETTING_FLAGS.items():
         optional: dict[str, Any] = {"nargs": "?", "const": "true"} if flag == "enable_xla" else {}
         group.add_argument(f"--{flag}", metavar="VALUE", help=f"sets {key}", **optional)
-    group.add_argument("--noenable_xla", action="store_const", const="false", dest="enable_xla")
+    group.add_argument("--noenable_xla", nargs=0, const="false", dest="enable_xla")
     group.add_argument("--mode", choices=["train", "eval", "eval_once"], default="train")
     group.add_argument("--model", help="retinanet or mask_rcnn: its legacy default is the recipe")
     group.add_argument("--config_file", metavar="FILE", help="settings on top of the recipe")
     group.add_argument("--checkpoint_path", metavar="PATH", help="what eval_once scores")
+
+
+def warn_of_repeated_settings(overrides: list[str]) -> None:
+    """Scripts count on a later `--set` replacing an earlier one, so it is only warned of."""
+    values: dict[str, Any] = {}
+    log.addFilter(quiet := lambda _: False)  # the command reads them again, and says the rest then
+    try:
+        trees = [recipes.read({}, [each]) for each in overrides if not os.path.isfile(each)]
+    finally:
+        log.removeFilter(quiet)
+    for key, value in (each for tree in trees for each in _flattened(tree)):
+        if values.get(key, value) != value:
+            log.warning("--set gives %s twice: %r replaces %r.", key, value, values[key])
+        values[key] = value
+
+
+def _flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A map that an override replaces whole, such as `input.classes`, counts as one value."""
+    for key, value in tree.items():
+        if isinstance(value, dict) and recipes.merge({key: value}, {key: {}})[key]:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
@@ -140,6 +181,9 @@ def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
     if args.checkpoint_path and args.mode != "eval_once":
         advice = "Train from train.checkpoint.path."
         raise InputError(f"--checkpoint_path is for --mode eval_once. {advice}")
+    for flag, legacy in (("data", "training_file_pattern"), ("val_data", "eval_file_pattern")):
+        if len({getattr(args, flag), getattr(args, legacy)} - {None}) > 1:
+            raise InputError(f"--{flag} and --{legacy} name the same setting. Give one of them.")
     for flag, key in (_SETTING_FLAGS | {"format": "data.format"}).items():
         if (value := getattr(args, flag)) is not None:
             overrides.append(json.dumps(recipes.nested(key, value)))
