@@ -88,7 +88,7 @@ def run_inspect(args: Namespace) -> None:
 
 
 def run_eval(args: Namespace) -> None:
-    from detection.data import splits
+    from detection.data import held_out, splits
     from detection.exporting.exported import Exported
     from detection.exporting.formats import format_of
     from modeling.weights import published
@@ -101,10 +101,12 @@ def run_eval(args: Namespace) -> None:
             writer.claim(out, "--out")
         return writer
 
-    format_ = format_of(args.model)
-    exported = Exported(Path(args.model), format_, args.trust) if format_ else None
-    stored = None if exported else published.require(args.model)
-    trained = stored.settings() if stored else {}
+    exported = stored = None
+    if format_ := format_of(args.model):
+        exported = Exported(Path(args.model), format_, args.trust)
+        mark = exported.trained_on
+    else:
+        mark = held_out.mark_of(stored := published.require(args.model))
     if stored and not stored.manifest.task:
         from detection.data.sources import evaluate_on_own_examples
 
@@ -115,7 +117,6 @@ def run_eval(args: Namespace) -> None:
     else:
         data = splits.open_data(args.data, Data(images=args.images, format=args.format))
         writer = claimed(itertools.chain([Path(args.data)], splits.files_of(data)))
-        mark = exported.trained_on if exported else splits.held_out_mark(trained)
         split = splits.to_score(data, args.data, args.split, mark)
         evaluation = (exported or _detector(args)).evaluate(split)
     if out:

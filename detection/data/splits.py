@@ -1,7 +1,5 @@
 """The labelled images of a run: which train, which validate, and under which classes."""
 
-import hashlib
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from dataloader import datasets, fields, problems, statistics
 from dataloader.folder import split_named
 from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
-from detection.data import classes
+from detection.data import classes, held_out
 from modeling.weights.model_folder import Manifest
 
 
@@ -28,24 +26,20 @@ class Splits:
     evaluated: dict[str, Split]  # `val` first
     problems: list[Problem]
     classes: Any = "auto"  # what `input.classes` resolves to
+    tenth: Split | None = None  # what was held out, where the data has no validation split
 
     def manifest(self, task: Task) -> Manifest:
         height, width = np.median(statistics.image_sizes(self.train), axis=0).astype(int).tolist()
-        return Manifest(self.train.category_ids, image_size=(height, width), task=task)
+        ids, size = self.train.category_ids, (height, width)
+        if not self.tenth:
+            return Manifest(ids, image_size=size, task=task)
+        mark = held_out.mark(self.train, self.tenth)
+        return held_out.MarkedManifest(ids, image_size=size, task=task, mark=mark)
 
     def fingerprint(self) -> dict[str, str]:
         """Tells whether a run resumes on the same data, wherever that lies now."""
-        prints = {}
-        for name, split in (("train", self.train), ("val", self.evaluated["val"])):
-            digest = hashlib.sha256()
-            for record in split.records:
-                labels = [(o.name, o.box, o.crowd, bool(o.mask)) for o in record.objects]
-                size = 0 if record.stored else record.path.stat().st_size
-                digest.update(repr((record.path.name, size, labels)).encode())
-            objects = sum(len(record.objects) for record in split.records)
-            checksum = digest.hexdigest()[:8]
-            prints[name] = f"{len(split.records)} images, {objects} objects, {checksum}"
-        return prints
+        named = {"train": self.train, "val": self.evaluated["val"]}
+        return {name: held_out.fingerprint(split) for name, split in named.items()}
 
 
 def open_data(path: str | Path, where: Data, strict: bool = False) -> DataSet:
@@ -82,10 +76,12 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
         return for_evaluation(more, other)
 
     val = apart(where.val_path) if where.val_path else val
+    tenth = None
     if val is None:
         if len(train.records) < 2:
             raise InputError(f"{path} has one image, too few to hold any out. Give --val_data.")
         train, val = datasets.hold_out(train, params.seed)
+        tenth = val
         log.info("No validation data: %d of the training images are held out.", len(val.records))
     if params.eval.val_json_file:
         val = _relabelled(val, params.eval.val_json_file)
@@ -109,7 +105,7 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
         *(path, data.format, len(train.records), ", ".join(sizes)),
         some_of(chosen.class_names, 10),
     )
-    return Splits(train, evaluated, data.problems, chosen.classes)
+    return Splits(train, evaluated, data.problems, chosen.classes, tenth)
 
 
 def validation(params: Params) -> Split:
@@ -117,38 +113,28 @@ def validation(params: Params) -> Split:
     where = params.data
     path = str(where.val_path or where.path)
     data = open_data(path, where, params.input.strict)
-    split = (not where.val_path and held_out(data, path, params.seed)) or for_evaluation(data, path)
+    split = (not where.val_path and _tenth(data, path, params.seed)) or for_evaluation(data, path)
     if params.eval.val_json_file:
         split = _relabelled(split, params.eval.val_json_file)
     return split.sample(params.eval.eval_samples)
 
 
-def held_out(data: DataSet, path: object, seed: int) -> Split | None:
-    """The tenth that a run on this data holds out; None if the data has a validation split."""
-    train, val = _train_and_val(data, path)
-    return None if val else datasets.hold_out(train, seed)[1]
-
-
-def held_out_mark(settings: dict[str, Any]) -> dict[str, Any]:
-    """Tells the data of which a run may have held out a tenth. Exports carry it, hence a hash."""
-    where = settings.get("data", {})
-    path = None if where.get("val_path") else where.get("path")
-    return {"data": path and _hashed(path), "seed": settings.get("seed", 0)}
-
-
-def to_score(data: DataSet, path: str, name: str | None, mark: dict[str, Any]) -> Split:
+def to_score(data: DataSet, path: str, name: str | None, mark: held_out.Mark) -> Split:
     """The split for `detection eval`. Unless named, it is none that the model trained on."""
     split = for_evaluation(data, path, name and (split_named(name) or name))
     chosen = next(each for each in data.splits if data.splits[each] is split)
-    is_its_own = not name and chosen != "test" and mark["data"] == _hashed(os.path.abspath(path))
-    if is_its_own and (tenth := held_out(data, path, mark["seed"])):
-        split, chosen = tenth, f"those of {chosen} that its run held out"
+    is_lone = sum(bool(each.records) for each in data.splits.values()) == 1
+    found = held_out.find(split, path, mark) if is_lone and not name else None
+    if found and len(found.records) < len(split.records):
+        split, chosen = found, f"those that its run held out; --split {chosen} takes all"
     log.info("Evaluating on %d images (%s).", len(split.records), chosen)
     return split
 
 
-def _hashed(path: str) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+def _tenth(data: DataSet, path: object, seed: int) -> Split | None:
+    """The tenth that a run on this data holds out; None if the data has a validation split."""
+    train, val = _train_and_val(data, path)
+    return None if val else datasets.hold_out(train, seed)[1]
 
 
 def _train_and_val(data: DataSet, path: object) -> tuple[Split, Split | None]:

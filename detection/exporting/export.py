@@ -19,7 +19,7 @@ from dataloader import datasets, demo, images
 from dataloader.folder import files_under
 from dataloader.records import DataSet, Record
 from detection import fields, terminal
-from detection.data import splits
+from detection.data import held_out
 from detection.errors import ExportError
 from detection.exporting import comparison
 from detection.exporting.exported import Exported
@@ -72,7 +72,7 @@ def export(
             "renames": params.input.renames,
             "input_size": params.input.size,
             **{name: name in task.fields for name in built_in_fields(fields.__name__)[1:]},
-            "trained_on": splits.held_out_mark(settings),
+            "trained_on": held_out.mark_of(stored),
         }
         log.info("Converting to %s in %s.", format, precision)
         text, calibration = json.dumps(classes, indent=2), _spread(samples, _TO_CALIBRATE)
