@@ -93,9 +93,15 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
         evaluated["train_sample"] = train.sample(params.eval.train_samples)
 
     chosen, train = classes.choose(params, train, val, path)
+    _require_objects_to_learn(train, chosen.skip_crowd_during_training, path)
     for name, split in evaluated.items():
         sample = split.sample(params.eval.eval_samples)
         evaluated[name] = datasets.with_classes(sample, chosen.renames)
+        if cause := _nothing_to_score(split, sample, evaluated[name]):
+            more = " It cannot tell the best model." if name == "val" else ""
+            log.warning(
+                "Nothing can be scored on %s, so its AP will be null: %s%s", name, cause, more
+            )
     for field in map(fields.of, task.fields):
         field.check(train.records, f"the training data of {path}")
         field.check(evaluated["val"].records, f"the validation data of {path}")
@@ -129,6 +135,32 @@ def to_score(data: DataSet, path: str, name: str | None, mark: held_out.Mark) ->
         split, chosen = found, f"those that its run held out; --split {chosen} takes all"
     log.info("Evaluating on %d images (%s).", len(split.records), chosen)
     return split
+
+
+def _require_objects_to_learn(train: Split, skip_crowds: bool, path: object) -> None:
+    if skip_crowds and not _has_ordinary_objects(train):
+        raise InputError(
+            f"{path} has nothing to train on: all {train.class_counts().total()} training objects "
+            "are marked as crowds or as difficult, and those are ignored. If they are single "
+            "objects, set input.skip_crowd_during_training=false."
+        )
+
+
+def _nothing_to_score(whole: Split, sample: Split, kept: Split) -> str | None:
+    """The cause and the remedy. `kept` is the sample of the whole, in the model's classes."""
+    if _has_ordinary_objects(kept):
+        return None
+    if kept.class_counts():
+        return "all its objects are marked as crowds or as difficult. Label some single objects."
+    if present := sample.class_counts():
+        return f"input.classes leaves out all its classes, {some_of(present)}. Add one of them."
+    if whole.class_counts():
+        return "its sample has no objects. Raise eval.eval_samples."
+    return f"its {len(whole.records)} images have no objects. Label them, or give --val_data."
+
+
+def _has_ordinary_objects(split: Split) -> bool:
+    return any(not each.crowd for record in split.records for each in record.objects)
 
 
 def _tenth(data: DataSet, path: object, seed: int) -> Split | None:
