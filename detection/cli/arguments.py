@@ -101,7 +101,9 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--config", required=True, metavar="RECIPE", help=_RECIPE)
     check.add_argument("--data", metavar="PATH", help=f"{_DATA}; without it, a demo set")
 
-    score = command("score", "Print the COCO metrics of any COCO result file.")
+    score = command(
+        "score", "Print the COCO metrics of a COCO result file, or of predict's output."
+    )
     score.add_argument("truth", metavar="TRUTH.json")
     score.add_argument("results", metavar="RESULTS.json")
 

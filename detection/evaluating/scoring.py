@@ -1,6 +1,7 @@
 """Scores any COCO result file, without TensorFlow."""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,23 @@ from configs.messages import log
 from dataloader import masks
 from dataloader.formats import coco
 from dataloader.records import in_bulk
+from detection.evaluating import named_results
 from modeling.metrics import coco as coco_metrics
 from modeling.metrics.evaluator import Metrics
 
 
 @in_bulk()
 def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Metrics:
-    """COCO's metrics; those of masks too, where both files hold masks."""
-    true, found = coco.read_truth(Path(truth)), coco.read_results(Path(results))
+    """COCO's metrics; those of masks too, where both files hold masks.
+
+    `results` is a COCO result file, or the `predictions.json` of `detection predict`.
+    """
+    true = coco.read_truth(Path(truth))
+    if named_results.are_in(Path(results)):
+        found = named_results.read(Path(results), true, Path(truth))
+    else:
+        found = coco.read_results(Path(results))
+    _merge_namesakes(true, found, truth)
     sizes = {each["id"]: [each.get("height"), each.get("width")] for each in true["images"]}
     if strangers := dict.fromkeys(e["image_id"] for e in found if e["image_id"] not in sizes):
         raise InputError(
@@ -41,6 +51,22 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
             with blaming(f"{results}, result {index}", "Correct it.", ValueError):
                 _complete(each, sizes[each["image_id"]] if with_masks else None)
     return coco_metrics.score(true, found, ["boxes", "masks"] if with_masks else ["boxes"])
+
+
+def _merge_namesakes(true: dict[str, Any], found: list[dict[str, Any]], origin: object) -> None:
+    """Categories of one name are one class, as they are in training and in `per_class`."""
+    by_name = {each["name"]: each for each in true["categories"]}
+    if len(by_name) == len(true["categories"]):
+        return
+    names = {each["id"]: each["name"] for each in true["categories"]}
+    used = {each["category_id"] for each in true["annotations"]}
+    counts = Counter(name for id_, name in names.items() if id_ in used)
+    if merged := [name for name, count in counts.items() if count > 1]:
+        log.warning("%s has several ids for %s, scored as one class.", origin, some_of(merged))
+    true["categories"] = list(by_name.values())
+    for each in (*true["annotations"], *found):
+        if each["category_id"] in names:
+            each["category_id"] = by_name[names[each["category_id"]]]["id"]
 
 
 def _complete(result: dict[str, Any], mask_size: list[int | None] | None) -> None:

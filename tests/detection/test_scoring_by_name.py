@@ -1,0 +1,99 @@
+"""`score` on the output of `predict`, which names its images and classes."""
+
+import json
+
+import numpy as np
+import pytest
+from pycocotools import mask as rle
+
+import detection
+from detection import cli
+
+
+def box(number):
+    return [10 * number, 0, 8, 8]
+
+
+@pytest.fixture
+def score(tmp_path):
+    """Image k of the truth has a cat at `box(k)`. `found` maps file names to the k of a result."""
+
+    def score(files, found, annotation=(), categories=(), **result):
+        images = [
+            {"id": k, "file_name": name, "height": 8, "width": 40} for k, name in enumerate(files)
+        ]
+        cats = [{"image_id": k, "category_id": 5, "bbox": box(k)} for k in range(len(files))]
+        cats[0].update(annotation)
+        categories = [{"id": 1, "name": "dog"}, {"id": 5, "name": "cat"}, *categories]
+        truth = {"images": images, "annotations": cats, "categories": categories}
+        usual = {"category": "cat", "category_id": 1, "score": 0.9} | result
+        results = [{"file_name": name, "bbox": box(k)} | usual for name, k in found.items()]
+        (tmp_path / "truth.json").write_text(json.dumps(truth))
+        (tmp_path / "found.json").write_text(json.dumps(results))
+        return detection.score(tmp_path / "truth.json", tmp_path / "found.json")
+
+    return score
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        (["north/a.jpg", "south/a.jpg"], {"south/a.jpg": 1, "north/a.jpg": 0}),
+        (["a.jpg", "south/a.jpg"], {"a.jpg": 0, "south/a.jpg": 1}),
+        (["C:\\photos\\north\\a.jpg", "/x/south/a.jpg"], {"north/a.jpg": 0, "south/a.jpg": 1}),
+        (["a.jpg", "é.jpg"], {"val/a.jpg": 0, "val/e\u0301.jpg": 1}),
+    ],
+)
+def test_results_find_their_images_and_classes_by_name(files, found, score):
+    assert score(files, found)["per_class"] == {"dog": None, "cat": pytest.approx(1)}
+
+
+def test_an_image_without_results_counts_as_missed_and_a_threshold_is_named(score, caplog):
+    assert score(["a.jpg", "b.jpg"], {"a.jpg": 0})["ARmax100"] == 0.5
+    assert "--min_score 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "found", "message"),
+    [
+        (["north/a.jpg", "south/a.jpg"], {"a.jpg": 0}, "could be any of north/a.jpg"),
+        (["a.jpg", "south/a.jpg"], {"a.jpg": 0}, "could be any of"),
+        (["a.jpg", "a.jpg"], {"a.jpg": 0}, "could be any of"),
+        (["a.jpg"], {"north/a.jpg": 0, "south/a.jpg": 0}, "could each be a.jpg"),
+        (["north/a.jpg"], {"south/a.jpg": 0}, "lacks: south/a.jpg"),
+        (["a.jpg"], {"a.png": 0}, "lacks: a.png"),
+    ],
+)
+def test_a_name_that_fits_no_image_or_several_is_refused(files, found, message, score):
+    with pytest.raises(detection.InputError, match=message):
+        score(files, found)
+
+
+def test_frames_of_a_video_are_refused(score):
+    with pytest.raises(detection.InputError, match=r"videos a\.mp4"):
+        score(["a.mp4"], {"a.mp4": 0}, frame=0)
+
+
+def test_masks_are_scored_too(score):
+    pixels = np.zeros((8, 40), np.uint8, order="F")
+    pixels[:, :8] = 1
+    mask = {"size": [8, 40], "counts": rle.encode(pixels)["counts"].decode()}
+    metrics = score(["a.jpg"], {"a.jpg": 0}, {"segmentation": mask}, segmentation=mask)
+    assert metrics["mask_AP"] == pytest.approx(1)
+
+
+def test_two_ids_of_one_name_are_one_class(score, caplog):
+    second = [{"id": 6, "name": "cat"}]
+    metrics = score(["a.jpg", "b.jpg"], {"a.jpg": 0}, {"category_id": 6}, second)
+    assert metrics["AP"] == metrics["per_class"]["cat"] == pytest.approx(51 / 101)
+    assert "several ids for cat" in caplog.text
+
+
+def test_predict_and_score_give_the_metrics_of_the_run(trained, shapes, tmp_path):
+    line = ["predict", trained.model_dir, shapes / "val", "--out", tmp_path, "--min_score", 0]
+    assert cli.main(list(map(str, line))) == 0
+    found = detection.score(
+        shapes / "annotations/instances_val.json", tmp_path / "predictions.json"
+    )
+    assert found["AP50"] > 0
+    assert found["per_class"] == pytest.approx(trained.metrics["per_class"], abs=1e-3)
