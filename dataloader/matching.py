@@ -8,6 +8,7 @@ A label whose image is missing is never given a namesake from elsewhere.
 """
 
 import functools
+import itertools
 import os
 import re
 import unicodedata
@@ -181,7 +182,9 @@ class Matcher:
         """Paths of another machine, without as few of their shared first folders as will do."""
         foreign = (each for each in group if not each.is_named_after and _is_foreign(each.name))
         written = {each: _folded_parts(PureWindowsPath(each.name).parts) for each in foreign}
-        for start in range(len(os.path.commonprefix([x[:-1] for x in written.values()])) + 1):
+        levels = zip(*(parts[:-1] for parts in written.values()), strict=False)
+        shared = list(itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+        for start in range(len(shared) + 1):
             ends = {each: self._by_path[parts[start:]] for each, parts in written.items()}
             if found := {each: images[0] for each, images in ends.items() if len(images) == 1}:
                 return found
@@ -214,18 +217,19 @@ class Matcher:
             for path, place in self._places.items()
             if place.stem in stems and (any_split or place.split in (split, None))
         }
-        folders = {path.parent for path in self._places}, {*map(_home, group)}
-        is_one_folder = all(len(each) == 1 for each in folders)
         longest = max(len(place.folders) for place in (*ours.values(), *theirs.values()))
         for length in range(longest + 1):
             labels = grouped(ours, functools.partial(_end, places=ours, length=length))
             images = grouped(theirs, functools.partial(_end, places=theirs, length=length))
             if len(labels) == len(ours) and len(images) == len(theirs):
                 pairs = {each: images[end][0] for end, (each,) in labels.items() if end in images}
+                is_one_tree = all(_share_a_top(x.values(), length) for x in (ours, self._places))
                 pairs = {
                     each: image
                     for each, image in pairs.items()
-                    if image not in taken and self._may_be(each, image, is_one_folder)
+                    if image not in taken
+                    if self._may_be(each, image)
+                    or (is_one_tree and self._is_renamed_top(each, image, length))
                 }
                 if 2 * len(pairs) >= len(group):  # a few equal names are a coincidence
                     return pairs
@@ -236,15 +240,17 @@ class Matcher:
                 self.rivals[each] = namesakes[place.stem]
         return {}
 
-    def _may_be(self, each: Wanted, image: Path, is_one_folder: bool) -> bool:
-        """`north/a.jpg` is not `south/a.jpg`, unless that is the only folder, and was renamed."""
+    def _may_be(self, each: Wanted, image: Path) -> bool:
+        """`north/a.jpg` may be `a.jpg` or `2024/north/a.jpg`, but never `south/a.jpg`."""
         ours, theirs = self._place_of(each).folders, self._places[image].folders
         shared = min(len(ours), len(theirs))
-        if ours[len(ours) - shared :] == theirs[len(theirs) - shared :] or _is_bare(each):
-            return True
-        if each.is_named_after:
-            return is_one_folder and len(self._folder.parts_of(each.label_file)) == 1
-        return is_one_folder and _is_foreign(each.name) and len(self._folder.parts_of(image)) == 1
+        return ours[len(ours) - shared :] == theirs[len(theirs) - shared :] or _is_bare(each)
+
+    def _is_renamed_top(self, each: Wanted, image: Path, length: int) -> bool:
+        """Whether only the set's top folder differs, as in `gt/clip/` and `frames/clip/`."""
+        folders = self._folder.parts_of(each.label_file if each.is_named_after else image)
+        depth = sum(not split_named(name) for name in folders)
+        return depth == length + 1 and (each.is_named_after or _is_foreign(each.name))
 
     def _ends_in(self, each: Wanted, image: Path) -> bool:
         """Whether the label states the image's whole path here, under another machine's folder."""
@@ -278,6 +284,11 @@ def _distinctive(folders: tuple[str, ...]) -> tuple[str, ...]:
 
 def _end(key: object, places: dict, length: int) -> tuple[str, ...]:
     return (*places[key].folders, places[key].stem)[-length - 1 :]
+
+
+def _share_a_top(places: Iterable[_Place], length: int) -> bool:
+    """Whether they differ in nothing above their last `length` folders."""
+    return len({place.folders[: -length or None] for place in places}) == 1
 
 
 def _home(each: Wanted) -> Path:

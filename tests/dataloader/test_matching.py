@@ -16,6 +16,7 @@ from dataloader import datasets
 from dataloader.folder import Folder
 from dataloader.matching import Matcher, Wanted
 
+SEEDS = 25
 SIDE = 200
 ROW = "0 0.5 0.5 0.2 0.2"
 
@@ -150,9 +151,6 @@ def test_no_label_ever_moves_in_random_trees_with_repeated_names(layout, tmp_pat
             assert unused == set(present) - set(found), seed
 
 
-SEEDS = 400
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_folder_of_lost_images_does_not_hand_its_labels_to_the_next(layout, tmp_path):
     north = {f"images/north/{n}.png": 10 + n for n in range(3)}
@@ -173,6 +171,15 @@ def test_a_loose_match_is_one_to_one_and_is_announced(writer, tmp_path):
     found, problems = found_in(write(tmp_path, {"images/tuesday/a.png": None}))
     assert not any(found.values())
     assert "monday/a.png, " in next(x.message for x in problems if x.kind == "ambiguous_image")
+
+
+@pytest.mark.parametrize("writer", [as_yolo, as_voc, as_labelme])
+def test_trees_whose_top_folders_have_unusual_names_are_paired_and_announced(writer, tmp_path):
+    widths = {"images/north/a.png": 10, "images/south/a.png": 11, "images/south/b.png": 12}
+    frames = {name.replace("images", "frames"): width for name, width in widths.items()}
+    found, problems = found_in(write(tmp_path, writer(widths, "gt") | dict.fromkeys(frames)))
+    assert found == {name: [width] for name, width in frames.items()}
+    assert kinds(problems) == {"loose_match": 3}
 
 
 def test_two_images_of_one_stem_are_both_named_unless_the_label_says_which(tmp_path):

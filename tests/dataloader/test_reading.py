@@ -175,7 +175,7 @@ def test_broken_labels_are_named(name, text, message, tmp_path):
 
 def test_two_readings_of_a_folder_are_refused(tmp_path):
     write_coco(tmp_path / "a.json", [[]])
-    write_voc(tmp_path / "1.xml", [])
+    write_voc(tmp_path / "1.xml", [("dog", 1, 1, 9, 9)])
     with pytest.raises(InputError, match="several formats: coco, voc"):
         datasets.read(tmp_path)
     write_coco(tmp_path / "b.json", [[]])

@@ -37,7 +37,7 @@ def test_json_gives_what_training_would_use_without_tensorflow(folder, tmp_path)
     problems = {each["kind"]: os.path.basename(each["file"]) for each in found["problems"]}
     assert problems == {
         "degenerate_box": "a.png",
-        "missing_image": "gone.jpg",
+        "missing_image": "gone.xml",
         "absent_class": "b.xml",
         "small_object": "a.png",
     }
@@ -55,7 +55,7 @@ def test_text_gives_each_kind_with_a_count_an_example_and_a_remedy(folder, capsy
     assert cli.main(["inspect", str(folder)]) == 0
     text = capsys.readouterr().out
     assert "<b>é/x" in text
-    assert f"Missing images skipped: 1 (such as {folder / 'train/gone.jpg'}" in text
+    assert f"Missing images skipped: 1 (such as the image of {folder / 'train/gone.xml'}" in text
     assert "Raise input.output_size" in text
 
 
