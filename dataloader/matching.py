@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from configs.errors import some_of
 from dataloader.folder import SPLIT_WORDS, Folder, grouped, split_named
@@ -28,6 +29,7 @@ _KINDS_OF_FILE = re.compile(
     r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
     + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
 )
+_URL = re.compile(r"\w{2,}://[^/]*(?P<path>/[^?#]*).*")
 _RENDERED_LABELS = re.compile(r"Segmentation(Class|Object)\w*")  # VOC's folders of label images
 
 
@@ -55,16 +57,17 @@ def locate(
     their images are still theirs.
     """
     records = [record for split in data.splits.values() for record in split.records]
-    wanted = [
-        Wanted(record.label_file, record.written, named_after) for record in (*records, *unlisted)
-    ]
+
+    def wanted_by(record: Record) -> Wanted:
+        return Wanted(record.label_file, _without_host(record.written), named_after)
+
+    wanted = [*map(wanted_by, (*records, *unlisted))]
     matcher = Matcher(folder, folder.images())
     found, splits, problems = matcher.match(wanted), {}, list(data.problems)
     for name, split in data.splits.items():
         kept = []
         for record in split.records:
-            each = Wanted(record.label_file, record.written, named_after)
-            if image := found.get(each):
+            if image := found.get(each := wanted_by(record)):
                 kept.append(replace(record, path=image, stored=None))
             elif record.stored:
                 kept.append(record)
@@ -98,10 +101,11 @@ class Matcher:
     def __init__(self, folder: Folder, images: Iterable[Path]) -> None:
         self._folder, self.notices = folder, list[Problem]()
         self.rivals: dict[Wanted, list[Path]] = {}  # images that fit a label equally well
+        self._named_but_taken: dict[Wanted, Path] = {}
         self._places = {path: _place(folder.parts_of(path), path.stem) for path in images}
         self._splits = {place.split for place in self._places.values()}
         self._mirrored = grouped(self._places, lambda path: self._places[path][:2])
-        self._beside = grouped(self._places, lambda path: (path.parent, _folded(path.stem)))
+        self._beside = grouped(self._places, lambda path: (path.parent, folded(path.stem)))
 
     @functools.cached_property
     def _by_path(self) -> dict[tuple[str, ...], list[Path]]:
@@ -119,6 +123,8 @@ class Matcher:
             found |= max(*by_rule, self._after_a_prefix(group), key=len)
         taken = {*taken, *found.values()}
         loose = self._by_stated_name(unique, found, taken)
+        # Where all labels go by the names inside them, that is the format's own rule.
+        stated = set() if found or taken else set(loose)
         for group in grouped(unique, lambda each: self._place_of(each).split).values():
             # Where the rule holds elsewhere in the set, what it does not find is missing. But an
             # annotation file of bare names says nothing of where its images lie.
@@ -126,9 +132,9 @@ class Matcher:
             if is_open and not any(x in found or x in loose or x in self.rivals for x in group):
                 loose |= self._by_ends(group, taken)
         claims = Counter(loose.values())
+        self._named_but_taken |= {x: image for x, image in loose.items() if claims[image] > 1}
         loose = {each: image for each, image in loose.items() if claims[image] == 1}
-        guessed = [each for each in loose if not self._ends_in(each, loose[each])]
-        for each in guessed:
+        for each in (x for x in loose if x not in stated and not self._ends_in(x, loose[x])):
             message = f"{_described(each)} is taken to be {loose[each]}"
             self.notices.append(Problem("loose_match", each.label_file, message))
         return found | loose
@@ -138,6 +144,9 @@ class Matcher:
         if rivals := self.rivals.get(each):
             message = f"{_described(each)} could be {some_of(rivals)}"
             return Problem("ambiguous_image", each.label_file, message)
+        if image := self._named_but_taken.get(each):
+            message = f"{each.label_file}, since {image} has its labels elsewhere"
+            return Problem("unlisted_labels", each.label_file, message)
         if not each.name:
             return Problem("missing_image", each.label_file, f"{_described(each)} is not there")
         name = PureWindowsPath(each.name).name if each.is_named_after else each.name
@@ -161,7 +170,7 @@ class Matcher:
         base = self._folder.images_dir or each.label_file.parent
         if each.is_named_after:
             is_inside = not self._folder.images_dir or base in each.label_file.parents
-            return self._beside[each.label_file.parent, _folded(each.label_file.stem)] * is_inside
+            return self._beside[each.label_file.parent, folded(each.label_file.stem)] * is_inside
         path = Path(os.path.normpath(base / each.name.replace("\\", "/")))
         is_allowed = not self._folder.images_dir or base in path.parents
         return [path] if is_allowed and (path in self._places or os.path.isfile(path)) else []
@@ -169,13 +178,13 @@ class Matcher:
     def _in_a_mirror(self, each: Wanted) -> list[Path]:
         if not each.is_named_after and _is_foreign(each.name):
             return []
-        place, suffix = self._place_of(each), _folded(os.path.splitext(each.name)[1])
+        place, suffix = self._place_of(each), folded(os.path.splitext(each.name)[1])
         split = place.split if place.split in self._splits else None
         return [
             path
             for path in self._mirrored[place[:2]]
             if not place.split or self._places[path].split == split
-            if each.is_named_after or _folded(path.suffix) == suffix
+            if each.is_named_after or folded(path.suffix) == suffix
         ]
 
     def _after_a_prefix(self, group: list[Wanted]) -> dict[Wanted, Path]:
@@ -195,16 +204,19 @@ class Matcher:
     ) -> dict[Wanted, Path]:
         """For a label file that has another name than its image, which it states inside."""
         stating = [each for each in wanted if each.is_named_after and each.name]
-        stems = {each: _folded(PureWindowsPath(each.name).stem) for each in stating}
-        if any(each in found and stems[each] != _folded(found[each].stem) for each in stating):
+        stems = {each: folded(PureWindowsPath(each.name).stem) for each in stating}
+        if any(each in found and stems[each] != folded(found[each].stem) for each in stating):
             return {}  # files were renamed after labelling, so the names inside are stale
-        names = {
-            Wanted(each.label_file, PureWindowsPath(each.name).name): each
-            for each in stating
-            if each not in found and each not in self.rivals
-        }
-        pairs = self._by(self._in_a_mirror, [*names]) | self._by(self._as_written, [*names])
-        return {names[each]: image for each, image in pairs.items() if image not in taken}
+        pairs: dict[Wanted, Path] = {}
+        for each in (each for each in stating if each not in found and each not in self.rivals):
+            path = PureWindowsPath(each.name)
+            forms = [Wanted(each.label_file, name) for name in (each.name, path.name)]
+            rules = self._as_written, self._in_a_mirror
+            # Another folder's path does not stand for a bare name, unless it is another machine's.
+            tried = (rule(form) for form in forms[: 1 + bool(path.anchor)] for rule in rules)
+            if len(images := next(filter(None, tried), [])) == 1:
+                (self._named_but_taken if images[0] in taken else pairs)[each] = images[0]
+        return pairs
 
     def _by_ends(self, group: list[Wanted], taken: set[Path]) -> dict[Wanted, Path]:
         """Pairs by the shortest ends of the paths that tell all labels, and all images, apart."""
@@ -271,13 +283,13 @@ class Matcher:
 
 
 def _place(folders: tuple[str, ...], stem: str) -> _Place:
-    return _Place(_distinctive(folders), _folded(stem), split_named(*folders))
+    return _Place(_distinctive(folders), folded(stem), split_named(*folders))
 
 
 @functools.lru_cache(maxsize=4096)
 def _distinctive(folders: tuple[str, ...]) -> tuple[str, ...]:
     """`images/train/north_imgs` and `train/labels/north` both give `north`."""
-    words = (re.split(r"[\s_.-]+", _folded(name)) for name in folders)
+    words = (re.split(r"[\s_.-]+", folded(name)) for name in folders)
     kept = (" ".join(w for w in each if w and not _KINDS_OF_FILE.fullmatch(w)) for each in words)
     return tuple(filter(None, kept))
 
@@ -295,6 +307,11 @@ def _home(each: Wanted) -> Path:
     return each.label_file.parent if each.is_named_after else each.label_file
 
 
+def _without_host(name: str) -> str:
+    """A URL counts as a path on another machine."""
+    return unquote(url["path"]) if (url := _URL.fullmatch(name)) else name
+
+
 def _is_bare(each: Wanted) -> bool:
     return not each.is_named_after and len(PureWindowsPath(each.name).parts) == 1
 
@@ -306,7 +323,7 @@ def _is_foreign(name: str) -> bool:
 def _tests_of_a_name(each: Wanted) -> Sequence[Callable[[Path], bool]]:
     name = PureWindowsPath(each.name)
     stem = each.label_file.stem if each.is_named_after else name.stem
-    return lambda path: path.stem == stem, lambda path: _folded(path.name) == _folded(name.name)
+    return lambda path: path.stem == stem, lambda path: folded(path.name) == folded(name.name)
 
 
 def _described(each: Wanted) -> str:
@@ -316,9 +333,9 @@ def _described(each: Wanted) -> str:
 
 
 def _folded_parts(parts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(map(_folded, parts))
+    return tuple(map(folded, parts))
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """Windows ignores case, and macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name).casefold()

@@ -182,6 +182,41 @@ def test_trees_whose_top_folders_have_unusual_names_are_paired_and_announced(wri
     assert kinds(problems) == {"loose_match": 3}
 
 
+@pytest.mark.parametrize(
+    ("label", "image"),
+    [("a.txt", "A.JPG"), ("\u00e9.txt", "e\u0301.png"), ("a.TXT", "a.png"), ("a.png.txt", "a.png")],
+)
+def test_yolo_pairs_files_as_windows_macos_and_scripts_name_them(label, image, tmp_path):
+    files = {"classes.txt": "crate", f"labels/{label}": ROW, f"images/{image}": None}
+    assert found_in(write(tmp_path, files)) == ({f"images/{image}": [40]}, [])
+
+
+@pytest.mark.parametrize("written", ["../{}/a.png", "..\\{}\\a.png"])
+def test_a_label_file_leads_to_its_image_by_the_path_inside_it(written, tmp_path):
+    files = {"north/a.png": None, "south/a.png": None}
+    for width, side in ((10, "north"), (11, "south")):
+        [content] = as_labelme({"a.png": width}).values()
+        content = json.loads(content) | {"imagePath": written.format(side)}
+        files[f"monday{width}/a.json"] = json.dumps(content)
+    assert found_in(write(tmp_path, files)) == ({"north/a.png": [10], "south/a.png": [11]}, [])
+    (tmp_path / "north/a.png").unlink()
+    found, problems = found_in(tmp_path)
+    assert (found, kinds(problems)) == ({"south/a.png": [11]}, {"missing_image": 1})
+
+
+def test_a_copy_of_a_label_file_is_not_said_to_lack_its_image(tmp_path):
+    files = as_voc({"images/a.png": 10}) | {"images/a.png": None}
+    [files["annotations/a (1).xml"]] = as_voc({"images/a.png": 20}).values()
+    found, [problem] = found_in(write(tmp_path, files))
+    assert found == {"images/a.png": [10]}
+    assert problem.message.endswith("a.png has its labels elsewhere")
+
+
+def test_a_url_is_a_path_on_another_machine(tmp_path):
+    labels = as_csv({"images/a%20b.png?size=1": 10}, "https://example.invalid/uploads/")
+    assert found_in(write(tmp_path, labels | {"a b.png": None})) == ({"a b.png": [10]}, [])
+
+
 def test_two_images_of_one_stem_are_both_named_unless_the_label_says_which(tmp_path):
     pictures = {"images/a.png": None, "images/a.jpg": None, "images/b.png": None}
     widths = {"images/a.png": 10, "images/b.png": 11}

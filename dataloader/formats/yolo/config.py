@@ -73,8 +73,7 @@ def _names(content: dict[str, Any], path: Path) -> dict[int, str]:
 def _darknet(folder: Folder) -> Config | None:
     around = folder.around(".data", ".txt", ".names")
     texts = around.files(".txt")
-    candidates = around.files(".names", ".labels") or texts
-    files = [path for path in candidates if path.suffix != ".txt" or path.name == "classes.txt"]
+    files = around.files(".names", ".labels") or [x for x in texts if x.name == "classes.txt"]
     if not files or len(texts) <= (files[0].suffix == ".txt"):
         return None
     if any(read_lines(other) != read_lines(files[0]) for other in files[1:]):

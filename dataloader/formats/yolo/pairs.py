@@ -9,7 +9,8 @@ from configs.errors import InputError, some_of
 from dataloader.folder import Folder, files_under, grouped, image_files, read_lines, split_named
 from dataloader.formats.yolo import rows
 from dataloader.formats.yolo.config import Config, existing_end
-from dataloader.matching import Matcher, Wanted
+from dataloader.images import SUFFIXES
+from dataloader.matching import Matcher, Wanted, folded
 from dataloader.records import Problem
 
 _LAST_IMAGES = re.compile(r"(?i)(.*[/\\])(?:jpeg)?images(?=[/\\]|$)")
@@ -67,12 +68,17 @@ class Pairs:
         texts = self._text_files(each for pair in folders.values() for each in pair)
         claims: dict[Path, list[Path]] = {}
         for image in images:
-            places = ((each, image.stem) for each in folders[image.parent])
-            if label := next((texts[place] for place in places if place in texts), None):
+            if label := _first(texts, folders[image.parent], image.stem):
+                claims.setdefault(label, []).append(image)
+        # Windows and macOS find a file whatever its case, and however its accents are stored.
+        spare = {(x.parent, folded(x.stem)): x for x in texts.values() if x not in claims}
+        labelled = {image for each in claims.values() for image in each}
+        for image in (each for each in images if spare and each not in labelled):
+            if label := _first(spare, folders[image.parent], folded(image.stem)):
                 claims.setdefault(label, []).append(image)
         settled = {each.parent for label in claims for each in (label, *claims[label])}
         others = [
-            Wanted(path, "", is_named_after=True)
+            Wanted(path, path.stem if path.stem.lower().endswith(SUFFIXES) else "", True)
             for path in texts.values()
             if path not in claims and _holds_labels(path, path.parent in settled)
         ]
@@ -124,6 +130,10 @@ class Pairs:
 def _label_folders(images: Path) -> tuple[Path, Path]:
     """The last `images` in the path becomes `labels`. Darknet's labels lie beside the images."""
     return Path(_LAST_IMAGES.sub(r"\1labels", str(images))), images
+
+
+def _first(texts: dict[tuple[Path, str], Path], folders: Iterable[Path], stem: str) -> Path | None:
+    return next((texts[each, stem] for each in folders if (each, stem) in texts), None)
 
 
 def _holds_labels(path: Path, is_among_labels: bool) -> bool:
