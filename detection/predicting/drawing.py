@@ -57,6 +57,10 @@ def draw(
 
 
 def colour(index: int) -> tuple[int, int, int]:
-    """Steps of the golden ratio keep any number of hues apart."""
-    red, green, blue = colorsys.hsv_to_rgb((0.15 + index * 0.618) % 1, 0.7, 1.0)
+    """A light colour from yellow over green to blue. Red and its neighbours mark mistakes.
+
+    Steps of the golden ratio keep any number of hues apart, and close ones differ in saturation.
+    """
+    hue, saturation = 0.15 + 0.58 * (index * 0.618 % 1), 0.7 - 0.3 * (index * 0.293 % 1)
+    red, green, blue = colorsys.hsv_to_rgb(hue, saturation, 1.0)
     return int(255 * red), int(255 * green), int(255 * blue)
