@@ -14,7 +14,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["configs*", "dataloader*", "detection*", "modeling*"]),
-    package_data={"configs": ["*.yaml"], "detection": ["py.typed", "*.pyi", "reporting/page.*"]},
+    package_data={"configs": ["*.yaml"], "detection": ["py.typed", "*.pyi", "reporting/page/*"]},
     entry_points={"console_scripts": ["detection = detection.cli:main"]},
     install_requires=[
         # The Model Garden's release fixes those of TensorFlow and Keras 2.

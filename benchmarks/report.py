@@ -14,7 +14,7 @@ from dataloader.formats import coco
 from dataloader.records import Object, Record, Split, in_bulk
 from detection.data.splits import Splits
 from detection.reporting import report
-from detection.storage.run_folder import METRICS, PREDICTIONS, RunFolder
+from detection.storage.run_folder import METRICS, PREDICTIONS, SCORED_IMAGES, RunFolder
 from modeling.metrics.analysis import Analysis
 from modeling.metrics.coco import score
 
@@ -50,6 +50,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(shutil.copytree(args.run, Path(scratch, "run"))))
+        (folder.path / SCORED_IMAGES).unlink(missing_ok=True)  # these tell of the run's own images
+        shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
         (folder.path / PREDICTIONS).write_text(json.dumps(results))
         (folder.path / METRICS).write_text(
             json.dumps(score(truth, results, ["boxes"]) | {"step": 1})

@@ -94,7 +94,9 @@ def test_a_stored_model_detects_what_it_did(stored):
 
 
 def test_a_stored_run_reports_and_goes_on(stored):
-    assert "Where the AP went" in detection.report("run").read_text("utf-8")
+    page = detection.report("run").read_text("utf-8")
+    assert "Where the AP went" in page
+    assert 'class="notice"' not in page
     line = ["train", "--config", "run/params.yaml", "--model_dir", "run"]
     assert cli.main([*line, "--set", "train.total_steps=102"]) == 0
     *_, before, after = journal("run", "train")

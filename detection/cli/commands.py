@@ -16,8 +16,7 @@ from configs.schema import Data, Params
 from detection import settings, terminal
 from detection.cli import arguments
 from detection.storage import files
-from detection.storage.run_folder import RunFolder
-from detection.storage.writer import Writer, for_report, local_path
+from detection.storage.writer import Writer, local_path
 
 if TYPE_CHECKING:
     from detection.predicting.detector import Detector
@@ -171,9 +170,7 @@ def run_export(args: Namespace) -> None:
 def run_report(args: Namespace) -> None:
     from detection.reporting.report import report
 
-    if (folder := RunFolder(Path(args.run).expanduser())).journal.is_file():
-        for_report(folder, args.overwrite)
-    terminal.say(report(args.run))
+    terminal.say(report(args.run, overwrite=args.overwrite))
 
 
 def run_check(args: Namespace) -> int:

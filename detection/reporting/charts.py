@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_WIDTH, _HEIGHT = 320, 170  # of the plot, as `page.html` has it
+from modeling.metrics.analysis import Curves
+
+_WIDTH, _HEIGHT = 320, 170  # of the plot, as `page/macros.html` has it
 _MOST_POINTS, _MOST_LINES = 150, 6
 Series = Mapping[str, tuple[Sequence[float] | np.ndarray, Sequence[float | None] | np.ndarray]]
 
@@ -18,6 +20,8 @@ class Chart(NamedTuple):
     y_ticks: dict[str, float]
     lines: dict[str, list[list[float]]]
     marker: float | None  # the place of an upright line
+    values: dict[str, list[list[float]]]  # of each line's points, for the page to read out
+    extent: list[float]  # the values at the left, right, bottom and top
 
 
 def of_history(history: list[dict[str, Any]], metrics: list[str]) -> list[Chart]:
@@ -44,12 +48,21 @@ def of_history(history: list[dict[str, Any]], metrics: list[str]) -> list[Chart]
     return [each for title, lines in by_title.items() if (each := chart(title, "step", lines))]
 
 
-def chart(title: str, x_label: str, series: Series, marker: float | None = None) -> Chart | None:
-    """Both axes include 0. None if there is nothing to draw."""
+def of_thresholds(curves: Curves, min_score: float) -> Chart | None:
+    """Its axes reach 1, so that the page can draw any one class in their place."""
+    lines = {"precision": curves.precision, "recall": curves.recall, "F1": curves.f1}
+    series = {name: (curves.score, line) for name, line in lines.items()}
+    return chart("Against the threshold", "lowest score", series, min_score, reach=1)
+
+
+def chart(
+    title: str, x_label: str, series: Series, marker: float | None = None, reach: float = 0
+) -> Chart | None:
+    """Both axes include 0 and `reach`. None if there is nothing to draw."""
     lines = {name: _points(x, y) for name, (x, y) in list(series.items())[:_MOST_LINES]}
     if not (lines := {name: points for name, points in lines.items() if len(points)}):
         return None
-    x_ticks, y_ticks = (_ticks(each) for each in np.concatenate(list(lines.values())).T)
+    x_ticks, y_ticks = (_ticks(each) for each in np.vstack([*lines.values(), [reach] * 2]).T)
 
     def across(x: Any) -> Any:
         return np.round(np.interp(x, x_ticks[[0, -1]], [0, _WIDTH]), 1)
@@ -61,7 +74,11 @@ def chart(title: str, x_label: str, series: Series, marker: float | None = None)
     y_labels = {f"{each:g}": up(each) for each in y_ticks}
     drawn = {k: np.column_stack([across(v[:, 0]), up(v[:, 1])]).tolist() for k, v in lines.items()}
     marker = None if marker is None else across(marker)
-    return Chart(title, x_label, x_labels, y_labels, drawn, marker)
+    values = {
+        k: [[round(x, 2), float(f"{y:.6g}")] for x, y in v.tolist()] for k, v in lines.items()
+    }
+    extent = [*x_ticks[[0, -1]].tolist(), *y_ticks[[0, -1]].tolist()]
+    return Chart(title, x_label, x_labels, y_labels, drawn, marker, values, extent)
 
 
 def _points(x: Any, y: Any) -> np.ndarray:

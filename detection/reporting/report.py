@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import time
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,15 @@ from dataloader.records import in_bulk
 from detection import terminal
 from detection.data import splits
 from detection.data.splits import Splits
-from detection.reporting import charts, errors
-from detection.storage import files
-from detection.storage.run_folder import METRICS, PREDICTIONS, SHOWN, RunFolder
+from detection.reporting import advice, charts, errors, scored_images
+from detection.storage import writer
+from detection.storage.run_folder import METRICS, SHOWN, RunFolder
 from modeling.weights import model_folder
 
 _PACKAGES = "tensorflow", "tf_keras", "tf-models-official", "numpy", "hotcoco"
+_WITHOUT_ERRORS = "The report cannot show the errors."
 _PAGES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "page"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -39,54 +41,101 @@ _PAGES = jinja2.Environment(
 _PAGES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
-def report(run: str | os.PathLike[str]) -> Path:
-    """Rewrites the `report.html` of a run, finished or not, and returns its path."""
+def report(run: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Rewrites the `report.html` of a run, finished or not, and returns its path.
+
+    Without `overwrite`, it refuses to replace a file of that name that is not its own.
+    """
     terminal.show_messages()
     folder = RunFolder(Path(run).expanduser())
     if is_url(run) or not (folder.journal.is_file() and folder.params.is_file()):
-        advice = "Give one with a metrics.jsonl."
-        raise InputError(f"{run} is no run's folder on this machine. {advice}")
-    settings, labelled = recipes.read(folder.params), None
+        remedy = "Give one with a metrics.jsonl."
+        raise InputError(f"{run} is no run's folder on this machine. {remedy}")
+    writer.for_report(folder, overwrite)  # refuses before the data is read
+    settings, labelled, fault = recipes.read(folder.params), None, ""
     # Until a model is stored with its task, only the resolved classes tell of labelled images.
     stored = model_folder.find(folder.model)
     if stored.manifest.task if stored else settings["input"]["classes"] != "auto":
         try:
             labelled = _data_of(settings, folder)
         except InputError as error:
-            log.warning("The report does without the data: %s", error)
-    return write(folder, labelled)
+            fault = f"The validation data has moved or changed. {error}"
+    return write(folder, labelled, fault, overwrite)
+
+
+def begin(folder: RunFolder, params: Params, labelled: Splits | None) -> None:
+    """For a run that is about to train. Notes what it validates on."""
+    if labelled:
+        scored_images.remember(folder, labelled.evaluated["val"], params.as_dict()["data"])
 
 
 @in_bulk()
-def write(folder: RunFolder, labelled: Splits | None) -> Path:
+def write(
+    folder: RunFolder, labelled: Splits | None, fault: str = "", overwrite: bool = False
+) -> Path:
+    """fault: why a detector's data is not at hand."""
+    output = writer.for_report(folder, overwrite)
+    try:
+        page = _page(folder, labelled, fault)
+        with output.writing(folder.report) as partial:
+            partial.write_text(page, "utf-8", errors="replace")  # a file's name may be no text
+    except KeyboardInterrupt:
+        log.warning("The report was not written. To write it: detection report %s", folder.name)
+        raise
+    return folder.report
+
+
+def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
     with blaming(folder.path, "Its files are damaged; copy it again.", ValueError):
         settings, metrics = recipes.read(folder.params), folder.metrics()
         # A run that is going or was killed may have stopped within a line.
         history = [json.loads(line) for line in folder.journal.read_bytes().split(b"\n")[:-1]]
-        predictions, shown = (_read(folder.path / name) for name in (PREDICTIONS, SHOWN))
-    stored = model_folder.find(folder.model)
-    prefixes, found = terminal.ap_prefixes(metrics), None
-    if prefixes and labelled and stored:
-        found = errors.study(labelled.evaluated["val"], predictions or [], metrics, stored.manifest)
+        shown = _read(folder.path / SHOWN)
+    stored, found = model_folder.find(folder.model), None
+    if terminal.ap_prefixes(metrics) and labelled and stored:
+        try:
+            recalled = scored_images.recall(folder, labelled, settings["data"], stored.manifest)
+        except InputError as error:
+            fault = str(error)
+        else:
+            found = errors.study(recalled, metrics, stored.manifest, labelled.train.class_counts())
+    elif terminal.ap_prefixes(metrics) and not stored:
+        fault = f"{folder.model} is gone."
+    notice = _on_rescoring(found, metrics) if found else fault and f"{_WITHOUT_ERRORS} {fault}"
+    if notice:
+        log.warning("%s", notice)
     followed = [each["metric"] for each in settings["eval"]["keep_best"]]
-    page = _PAGES.get_template("page.html").render(
+    figures = found.metrics if found else metrics
+    return _PAGES.get_template("index.html").render(
         name=Path(folder.name).name or folder.name,
         settings=settings,
         step=max((each["step"] for each in history), default=0),
         is_finished=(folder.last / METRICS).exists(),
         metrics=metrics,
-        headline=_headline(metrics, followed),
-        prefixes=prefixes,
+        headline={name: figures[name] for name in _headline(figures, followed)},
+        notice=notice,
+        advice=found and advice.of(found, settings),
         found=found,
         shown=shown,
         history=charts.of_history(history, _headline(metrics, followed)),
         problems=labelled and problems.summarise(labelled.problems),
         settings_text=yaml_text.dumps(settings),
         versions=_versions(),
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
     )
-    with files.output(folder.report, "RUN") as partial:
-        partial.write_text(page, "utf-8", errors="replace")  # a file's name may be no text
-    return folder.report
+
+
+def _on_rescoring(found: errors.Study, then: dict[str, Any]) -> str:
+    if not found.is_rescored:
+        return ""
+    unknown = ["The labels, or predictions.json, have changed since the run."]
+    sentences = [*(found.validation.changes or unknown)]
+    sentences.append("The report scores the run's detections against the labels as they are now.")
+    if then["AP"] is not None:
+        sentences.append(f"The run itself measured AP {then['AP']:.3f}.")
+    if not found.validation.is_listed:
+        sentences.append("Each image is taken to have the id that it had then.")
+    return " ".join(sentences)
 
 
 def _data_of(settings: dict[str, Any], folder: RunFolder) -> Splits:
@@ -97,11 +146,7 @@ def _data_of(settings: dict[str, Any], folder: RunFolder) -> Splits:
         for name, kind in sections.items()
     }
     params = validation.validate(Params, tree | {"seed": settings["seed"]}, folder.params)
-    labelled = splits.read(params, params.data.path or folder.demo_data, Task())
-    then = folder.checkpoints.newest_values()
-    if then and then["data"]["val"] != labelled.fingerprint()["val"]:
-        raise InputError("the validation data has changed since the run.")
-    return labelled
+    return splits.read(params, params.data.path or folder.demo_data, Task())
 
 
 def _headline(metrics: dict[str, Any], followed: list[str]) -> list[str]:

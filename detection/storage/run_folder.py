@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from detection.storage.buckets import Mirror
 
 METRICS, PREDICTIONS, SHOWN = "metrics.json", "predictions.json", "shown.json"
-JOURNAL, REPORT = "metrics.jsonl", "report.html"
-_FILES = METRICS, PREDICTIONS, SHOWN, JOURNAL, REPORT, SETTINGS, MANIFEST, WEIGHTS
+JOURNAL, REPORT, SCORED_IMAGES = "metrics.jsonl", "report.html", "validation_images.json"
+_FILES = METRICS, PREDICTIONS, SHOWN, JOURNAL, REPORT, SCORED_IMAGES, SETTINGS, MANIFEST, WEIGHTS
 _FOLDERS = "model", "last", "best", "checkpoints", "tensorboard", "demo_data", "set_aside"
 
 
@@ -110,7 +110,7 @@ class RunFolder:
         protected = [self.model, self.last, self.path / METRICS, legacy]
         if not self.journal.exists():  # with one, it is a run killed before its first checkpoint
             protected += [self.params, self.best, self.tensorboard, self.report]
-            protected += [self.path / PREDICTIONS, self.path / SHOWN]
+            protected += [self.path / name for name in (PREDICTIONS, SHOWN, SCORED_IMAGES)]
         elif self.journal.stat().st_size and not self.params.exists():
             protected.append(self.journal)
         if path := next(filter(Path.exists, protected), None):

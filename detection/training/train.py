@@ -14,7 +14,7 @@ from detection import settings, terminal
 from detection.data import splits
 from detection.devices.team import Team
 from detection.reporting import report
-from detection.storage import resuming, writer
+from detection.storage import resuming
 from detection.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ def train(
         del state  # it holds a copy of every weight
         if team.is_chief:
             folder.write_params(run.params)
+            report.begin(folder, run.params, labelled)
         executor.run()
         if team.is_chief:
             _report(folder, labelled)
@@ -89,7 +90,6 @@ def train(
 
 def _report(folder: RunFolder, labelled: splits.Splits | None) -> None:
     try:
-        writer.for_report(folder)
         report.write(folder, labelled)
     except InputError as error:
         log.warning("The report was not written. `detection report` says: %s", error)

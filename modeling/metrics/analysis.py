@@ -12,8 +12,6 @@ from modeling.metrics.coco import Coco, Tables
 from modeling.metrics.mistakes import NONE, RECALLS, Boxes, Kind, Mistakes
 
 _RESAMPLINGS, _AT_ONCE = 200, 25
-_TIDE = {"Cls": "wrong class", "Loc": "poor box", "Both": "wrong class and poor box"}
-_TIDE |= {"Dupe": "duplicate", "Bkg": "background", "Miss": "missed"}
 _LIMIT = 100  # the detections of an image and class that the standard metrics count
 _AT_75 = 5  # among the IoU thresholds
 THRESHOLDS = np.arange(1, 100) / 100  # hundredths, which a person would type
@@ -137,11 +135,6 @@ class Analysis:
         counts[Kind.LOOSE] = (right & (verdicts.tight == 0)).sum()
         counts[Kind.PAST_LIMIT] = (right & (verdicts.ranks >= _LIMIT)).sum()
         return counts
-
-    def errors(self) -> dict[str, tuple[float, int]]:
-        """By kind: the AP50 that mending it would gain, and how many (Bolya et al., 2020)."""
-        tide = self._evaluation.tide_errors()
-        return {name: (tide["delta_ap"][key], tide["counts"][key]) for key, name in _TIDE.items()}
 
     def confusion(self, min_score: float) -> np.ndarray:
         """Counts by true and by detected class, in the truth's order, with the background last."""

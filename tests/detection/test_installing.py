@@ -56,6 +56,7 @@ def test_a_wheel_installs_what_git_does_and_trains_beside_a_users_own_configs(
     result = run(tmp_path / "site/bin/detection", *arguments, **options)
     assert result.returncode == 0, result.stderr
     assert list(work.glob("runs/*/model/weights.safetensors"))
+    assert list(work.glob("runs/*/report.html"))
 
 
 @pytest.mark.parametrize(

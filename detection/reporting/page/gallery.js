@@ -1,0 +1,66 @@
+// Draws the worst images, at any threshold and for any class.
+
+// A caption lies within the image, and moves down past those that `taken` holds already.
+function lettered(caption, [left, top], image, taken) {
+  const size = image.size[0] / 28;
+  const width = 0.6 * size * caption.length;
+  const x = Math.max(0, Math.min(left + size / 5, image.size[0] - width));
+  let y = top + size;
+  while (taken.some((each) => Math.abs(each.y - y) < size && x < each.x + each.width && each.x < x + width)) y += size / 2;
+  taken.push({ x, y, width });
+  return svg("text", { x, y, "font-size": size }, caption);
+}
+
+// Without `taken`, the places of the other captions, it gets none.
+function shape(object, kind, image, taken) {
+  const [x0, y0, x1, y1] = object.box;
+  const caption = [data.classes[object.class], object.score?.toFixed(2)].join(" ").trim();
+  const outline = svg("path", { class: "shape", d: object.path || `M${x0} ${y0}H${x1}V${y1}H${x0}Z` });
+  const group = svg("g", { class: kind, color: data.colours[object.class], "pointer-events": "all" });
+  group.append(svg("title", {}, caption), outline);
+  if (taken) group.append(lettered(caption, object.box, image, taken));
+  return group;
+}
+
+function card(image) {
+  const [width, height] = image.size;
+  const layers = [svg("g", { class: "truth" }), svg("g", { class: "detections" })];
+  const panels = layers.map((layer) => {
+    const picture = svg("image", { href: image.picture, width, height, preserveAspectRatio: "none" });
+    return svg("svg", { viewBox: `0 0 ${width} ${height}` }, picture, layer);
+  });
+  const caption = html("figcaption");
+  const button = Object.assign(html("button", ...panels), { className: "enlarge", ariaLabel: `Enlarge ${image.name}` });
+  return { image, layers, caption, figure: html("figure", button, caption) };
+}
+
+// Returns the number of mistakes, and draws nothing if there is none.
+function redraw({ image, layers, caption }, lowest, chosen) {
+  const isChosen = (object) => chosen === null || object.class === chosen;
+  const isMissed = (object) => !object.crowd && object.foundAt < lowest;
+  const truth = image.truth.filter(isChosen);
+  const detections = image.detections.filter((each) => isChosen(each) && each.score >= lowest);
+  const missed = truth.filter(isMissed).length;
+  const wrong = detections.filter((each) => each.wrong).length;
+  if (!missed && !wrong) return 0;
+  // On a busy image only the mistakes are captioned; pointing at any shape names it.
+  const drawn = (objects, isMistake, taken = []) =>
+    objects.map((each) => {
+      const kind = each.crowd ? "crowd" : isMistake(each) ? "mistake" : "";
+      const isCaptioned = objects.length <= 8 || (isMistake(each) && objects.length <= 30);
+      return shape(each, kind, image, isCaptioned && taken);
+    });
+  layers[0].replaceChildren(...drawn(truth, isMissed));
+  layers[1].replaceChildren(...drawn(detections, (each) => each.wrong));
+  caption.textContent = `${image.name}: ${missed} missed, ${wrong} wrong`;
+  return missed + wrong;
+}
+
+const cards = data.images.map(card);
+
+function showGallery(lowest, chosen) {
+  const counted = cards.map((each) => ({ figure: each.figure, mistakes: redraw(each, lowest, chosen) }));
+  const faulty = counted.filter((each) => each.mistakes).sort((a, b) => b.mistakes - a.mistakes);
+  document.getElementById("gallery").replaceChildren(...faulty.map((each) => each.figure));
+  document.getElementById("no-mistakes").hidden = faulty.length > 0;
+}
