@@ -24,7 +24,7 @@ from dataloader.records import in_bulk
 from detection import terminal
 from detection.data import splits
 from detection.data.splits import Splits
-from detection.reporting import advice, charts, errors, scored_images
+from detection.reporting import advice, charts, errors, outdated, scored_images
 from detection.storage import writer
 from detection.storage.run_folder import METRICS, SHOWN, RunFolder
 from modeling.weights import model_folder
@@ -52,6 +52,7 @@ def report(run: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         remedy = "Give one with a metrics.jsonl."
         raise InputError(f"{run} is no run's folder on this machine. {remedy}")
     writer.for_report(folder, overwrite)  # refuses before the data is read
+    outdated.mark(folder)
     settings, labelled, fault = recipes.read(folder.params), None, ""
     # Until a model is stored with its task, only the resolved classes tell of labelled images.
     stored = model_folder.find(folder.model)
@@ -64,7 +65,8 @@ def report(run: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
 
 
 def begin(folder: RunFolder, params: Params, labelled: Splits | None) -> None:
-    """For a run that is about to train. Notes what it validates on."""
+    """For a run that is about to train. Notes what it validates on, and outdates its report."""
+    outdated.mark(folder)
     if labelled:
         scored_images.remember(folder, labelled.evaluated["val"], params.as_dict()["data"])
 

@@ -13,7 +13,7 @@ from dataloader import demo, tfrecord_index
 from detection import settings, terminal
 from detection.data import splits
 from detection.devices.team import Team
-from detection.reporting import report
+from detection.reporting import outdated, report
 from detection.storage import resuming
 from detection.storage.run_folder import RunFolder
 
@@ -69,7 +69,7 @@ def train(
         timed = partial(assembly.fit_to_time, folder=folder, team=team, resumed=bool(state))
         run = resolve(params.replace({"model_dir": folder.name}), labelled, team, state, timed)
         if state and not resuming.goes_on(run.params, run.source.fingerprint, state, folder, team):
-            if team.is_chief and not folder.report.exists():
+            if team.is_chief and not outdated.is_final(folder):
                 _report(folder, labelled)
             return _run(folder, run.params, state.values["progress"], team)
         executor = assembly.build_executor(run, folder, team, state, hooks)

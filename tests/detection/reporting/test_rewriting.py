@@ -1,13 +1,16 @@
-"""A report that is rewritten after its data has changed."""
+"""A report that is rewritten after its data has changed, or that is cut short."""
 
 import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
 import detection
 from detection import cli
+from detection.reporting import charts
+from tests.builders import toy, write_coco
 from tests.detection.reporting.scripted import Box, cell, run_of, store, train, write_labels
 
 NAMES = [f"{camera}/{n}.png" for camera in ("north", "south") for n in range(3)]
@@ -90,3 +93,37 @@ def test_without_the_data_or_the_detections_a_notice_says_so(tmp_path):
     assert cli.main(["report", str(run)]) == 0
     assert "has moved or changed" in notices(run)
     assert "<small>" not in text(run)
+
+
+def interrupted():
+    return mock.patch.object(charts, "of_history", side_effect=KeyboardInterrupt)
+
+
+def test_an_interrupted_rewrite_marks_the_older_report_once(tmp_path):
+    run = run_of(tmp_path, LABELS, FOUND)
+    for _ in range(2):
+        with interrupted(), pytest.raises(KeyboardInterrupt):
+            detection.report(run)
+    assert notices(run).count("out of date") == 1
+    assert notices(detection.report(run).parent) == ""
+
+
+def test_a_run_that_goes_on_outdates_its_report_until_a_newer_one_is_whole(tmp_path):
+    data, run = write_coco(tmp_path / "data/labels.json", [[[2, 2, 9, 9]]] * 3), tmp_path / "run"
+    detection.train(toy("train.total_steps=2"), data, run)
+    with interrupted(), pytest.raises(KeyboardInterrupt):
+        detection.train(toy("train.total_steps=4"), data, run)
+    assert "2 of 2 steps" in text(run)
+    assert "out of date" in notices(run)
+    detection.train(toy("train.total_steps=4"), data, run)  # only the report is left to do
+    assert ("4 of 4 steps" in text(run), notices(run)) == (True, "")
+
+
+def test_a_page_of_the_users_is_neither_marked_nor_replaced(tmp_path):
+    run = run_of(tmp_path, LABELS, FOUND)
+    (run / "report.html").write_text(mine := "<h1>My notes</h1>")
+    train(tmp_path, "train.total_steps=5")
+    with pytest.raises(detection.InputError, match="--overwrite"):
+        detection.report(run)
+    assert text(run) == mine
+    assert "5 of 5 steps" in detection.report(run, overwrite=True).read_text("utf-8")
