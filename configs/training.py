@@ -98,7 +98,7 @@ class Checkpoint(Section):
     path: str = setting(
         "",
         "The weights to start from: a MODEL, a TensorFlow 1 or 2 checkpoint, a safetensors file, "
-        "`hf://OWNER/NAME`, or `imagenet` for the backbone's published weights.",
+        "`hf://OWNER/NAME[@REVISION]`, or `imagenet` for the backbone's published weights.",
     )
     prefix: str = setting("", "A prefix to strip from our variable names before matching them.")
     skip_checkpoint_variables: Regex | None = setting("", "A regex for variables not to restore.")

@@ -14,7 +14,7 @@ from dataloader import dataset_warnings, problems, statistics
 from dataloader.records import Split
 from modeling.architecture.backbone import backbone_class, known_backbones
 from modeling.metrics.coco import fitting_limit
-from modeling.weights import published
+from modeling.weights import pretrained, published
 
 Values = dict[str, Any]
 # What the shapes and the meaning of trained weights depend on, besides the backbone's settings.
@@ -39,7 +39,7 @@ def from_earlier_run(params: Params, earlier: dict[str, Any]) -> Values:
 def from_start_weights(params: Params) -> Values:
     """A model that is fine-tuned keeps its pyramid, its anchors and its backbone's variant."""
     path = params.train.checkpoint.path
-    if not path or path == "imagenet" or not (stored := published.find(path)):
+    if not path or path == "imagenet" or not (stored := published.find(path, pretrained.ADVICE)):
         return {}
     earlier = stored.settings()
     needed = _pick(earlier, _backbone_keys(params))

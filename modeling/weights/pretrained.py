@@ -15,7 +15,7 @@ from configs.schema import Params
 from modeling.architecture.backbone import backbone_class, known_backbones
 from modeling.weights import hub, published
 
-_ADVICE = (
+ADVICE = (
     "Give a file with --set train.checkpoint.path=FILE, or train from scratch with "
     "--set train.checkpoint.path= --set train.frozen_variable_prefix="
 )
@@ -36,14 +36,14 @@ def read(params: Params) -> Weights:
     if origin == "imagenet":
         if not (origin := backbone.published_weights(params) or ""):
             name = params.architecture.backbone
-            raise InputError(f"The backbone {name} has no `imagenet` weights. {_ADVICE}")
-    elif stored := published.find(origin):
+            raise InputError(f"The backbone {name} has no `imagenet` weights. {ADVICE}")
+    elif stored := published.find(origin, ADVICE):
         weights = stored.weights()
         if isinstance(stored, published.PublishedDetr):
             backbone.check_weights(params, origin, is_legacy=False)
         return Weights(origin, list(weights.items()), list(stored.manifest.category_ids))
     if origin.startswith(hub.PREFIX):
-        return _safetensors(hub.download(origin, "model.safetensors", _ADVICE), origin, params)
+        return _safetensors(hub.download(origin, "model.safetensors", ADVICE), origin, params)
     for path in (Path(origin), Path(origin, "model.safetensors")):
         if path.suffix == ".safetensors" and path.is_file():
             return _safetensors(path, origin, params)
@@ -51,7 +51,7 @@ def read(params: Params) -> Weights:
 
 
 def _safetensors(path: Path, origin: str, params: Params) -> Weights:
-    with blaming(origin, _ADVICE, safetensors.SafetensorError, TypeError):
+    with blaming(origin, ADVICE, safetensors.SafetensorError, TypeError):
         arrays = safetensors.numpy.load_file(path)
     for backbone in known_backbones(params):
         if renamed := backbone.rename_weights(arrays):
@@ -76,5 +76,5 @@ def _tensorflow(origin: str) -> Weights:
     except (ValueError, RuntimeError, IndexError, tf.errors.OpError) as error:
         raise InputError(
             f"train.checkpoint.path: {origin} is no readable MODEL, TensorFlow checkpoint or "
-            f"safetensors file. {_ADVICE}"
+            f"safetensors file. {ADVICE}"
         ) from error

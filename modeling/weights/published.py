@@ -84,13 +84,13 @@ class PublishedDetr(ModelFolder):
         return weights
 
 
-def find(origin: str | os.PathLike[str]) -> ModelFolder | None:
-    """A MODEL of ours, or a DETR on the hub or in a folder."""
+def find(origin: str | os.PathLike[str], advice: str = "") -> ModelFolder | None:
+    """A MODEL of ours, or a DETR on the hub or in a folder. `advice` ends a download's error."""
     if stored := model_folder.find(origin):
         return stored
     origin = os.path.expanduser(origin)
     is_on_hub = origin.startswith(hub.PREFIX)
-    path = hub.find(origin, _CONFIG) if is_on_hub else Path(origin, _CONFIG)
+    path = hub.find(origin, _CONFIG, advice) if is_on_hub else Path(origin, _CONFIG)
     if not path or not path.is_file():
         return None
     with blaming(path, _DAMAGED, ValueError, KeyError, TypeError, AttributeError):
@@ -110,7 +110,7 @@ def require(origin: str | os.PathLike[str]) -> ModelFolder:
     if found := find(origin):
         return found
     if str(origin).startswith(hub.PREFIX):
-        hub.download(str(origin), _CONFIG)
+        hub.download(str(origin), _CONFIG)  # if it is the file that is missing, this says so
         raise InputError(f"{origin} is no DETR, the only detector that we read from the hub.")
     fault = "holds no model" if Path(origin).exists() else "does not exist"
     raise InputError(f"{origin} {fault}. Give a run's folder, or the model/ folder in one.")
