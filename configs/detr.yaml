@@ -20,7 +20,7 @@ train:
   batch_size: auto
   total_steps: 6 epochs
   checkpoint:
-    path: hf://facebook/detr-resnet-50
+    path: hf://facebook/detr-resnet-50@1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b
   # On a GPU, backbone/(stem/|stage1/|.*/norm/) trains the backbone too, at a tenth of the rate.
   frozen_variable_prefix: backbone/
   l2_weight_decay: 0

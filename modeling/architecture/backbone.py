@@ -58,7 +58,7 @@ class Backbone(tf_keras.layers.Layer):
 
     @classmethod
     def published_weights(cls, params: Params) -> str | None:
-        """What `train.checkpoint.path: imagenet` stands for: `hf://OWNER/NAME`, or a file."""
+        """What `train.checkpoint.path: imagenet` means: `hf://OWNER/NAME@REVISION`, or a file."""
         return None
 
     @classmethod

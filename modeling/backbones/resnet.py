@@ -20,6 +20,11 @@ from modeling.weights.pytorch_names import NORM_NAMES, channels_last
 
 _BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 _BLOCKS |= {101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
+_COMMITS = {  # of the ImageNet weights that have been tested, by depth
+    18: "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    34: "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+    50: "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 _OUR_NAME = re.compile(r"backbone/(?:stem|stage(\d)/block(\d+)/(?:conv(\d)|shortcut))(/norm)?/(.+)")
 _TIMM_NAME = re.compile(r"(?:layer(\d)\.(\d+)\.)?(conv\d|bn\d|downsample\.\d)\.(\w+)")
 
@@ -61,7 +66,8 @@ class ResNet(Backbone):
 
     @classmethod
     def published_weights(cls, params: Params) -> str:
-        return f"hf://timm/resnet{params.resnet.resnet_depth}.a1_in1k"
+        depth = params.resnet.resnet_depth
+        return f"hf://timm/resnet{depth}.a1_in1k@{_COMMITS.get(depth, 'main')}"
 
     @classmethod
     def published_settings(cls, name: str) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Downloads, by the real client from a hub on loopback."""
 
 import hashlib
+import re
 import socket
 import threading
 import time
@@ -10,7 +11,9 @@ import pytest
 from huggingface_hub import constants
 
 import detection
+from configs import recipes
 from detection import InputError, cli
+from modeling.architecture.backbone import backbone_class
 from modeling.weights import hub, pretrained
 from tests.builders import toy
 
@@ -125,6 +128,14 @@ def test_a_dead_network_is_named_and_training_is_told_how_to_do_without(cut_netw
         detection.load("hf://a/open")
     with pytest.raises(InputError, match=r"Check the network.*or train from scratch"):
         pretrained.read(toy("train.checkpoint.path=hf://a/open"))
+
+
+@pytest.mark.parametrize("recipe", recipes.shipped_recipes())
+def test_the_weights_of_shipped_recipes_are_pinned_to_a_commit(recipe):
+    params = detection.load_params(recipe)
+    path = params.train.checkpoint.path
+    origin = backbone_class(params).published_weights(params) if path == "imagenet" else path
+    assert re.fullmatch(r"(hf://.+@[0-9a-f]{40})?", origin)
 
 
 def test_offline_mode_is_named(monkeypatch):
