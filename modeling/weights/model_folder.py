@@ -12,19 +12,17 @@ from typing import Any, Self
 
 import numpy as np
 import pydantic
-import safetensors
-import safetensors.numpy
 
 from configs import recipes, yaml_text
 from configs.errors import InputError, blaming, some_of
 from configs.schema import Params, is_url
 from configs.task import Task, built_in_fields
 from modeling import fields
-from modeling.weights import hub
+from modeling.weights import hub, weights_file
+from modeling.weights.weights_file import DAMAGED
 
 FORMAT_VERSION = 1
 WEIGHTS, SETTINGS, MANIFEST = "weights.safetensors", "params.yaml", "model.json"
-_DAMAGED = "The model is damaged; copy it again."
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,7 @@ class ModelFolder:
         return recipes.read(self.path / SETTINGS)
 
     def weights(self) -> dict[str, np.ndarray]:
-        with blaming(self.path / WEIGHTS, _DAMAGED, safetensors.SafetensorError):
-            return safetensors.numpy.load_file(self.path / WEIGHTS)
+        return weights_file.read(self.path / WEIGHTS)[0]
 
 
 def find(path: str | os.PathLike[str]) -> ModelFolder | None:
@@ -91,7 +88,7 @@ def find(path: str | os.PathLike[str]) -> ModelFolder | None:
     path = Path(path).expanduser()
     for folder in (path, path / "model"):
         if (folder / MANIFEST).is_file():
-            with blaming(folder / MANIFEST, _DAMAGED, ValueError, KeyError, TypeError):
+            with blaming(folder / MANIFEST, DAMAGED, ValueError, KeyError, TypeError):
                 stored = json.loads((folder / MANIFEST).read_bytes())
                 return ModelFolder(folder, Manifest.from_dict(stored, folder))
     return None
@@ -114,7 +111,7 @@ def _fetched(url: str) -> ModelFolder | None:
 def files(weights: dict[str, np.ndarray], params: Params, manifest: Manifest) -> dict[str, bytes]:
     """The folder's content by file name. The manifest marks it as whole, so it comes last."""
     return {
-        WEIGHTS: safetensors.numpy.save(weights),
+        WEIGHTS: weights_file.dumps(weights, list(manifest.category_ids)),
         SETTINGS: yaml_text.dumps(params.as_dict() | {"model_dir": ""}).encode(),
         MANIFEST: json.dumps(manifest.as_dict(), indent=2, ensure_ascii=False).encode(),
     }

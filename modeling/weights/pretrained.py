@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from configs.errors import InputError, blaming
+from configs.errors import InputError
 from configs.schema import Params
 from modeling.architecture.backbone import backbone_class, known_backbones
-from modeling.weights import hub, published
+from modeling.weights import hub, published, weights_file
 
 ADVICE = (
     "Give a file with --set train.checkpoint.path=FILE, or train from scratch with "
@@ -51,8 +49,7 @@ def read(params: Params) -> Weights:
 
 
 def _safetensors(path: Path, origin: str, params: Params) -> Weights:
-    with blaming(origin, ADVICE, safetensors.SafetensorError, TypeError):
-        arrays = safetensors.numpy.load_file(path)
+    arrays, _ = weights_file.read(path, ADVICE)
     for backbone in known_backbones(params):
         if renamed := backbone.rename_weights(arrays):
             backbone.check_weights(params, origin, is_legacy=False)
