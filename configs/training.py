@@ -102,6 +102,9 @@ class Checkpoint(Section):
     )
     prefix: str = setting("", "A prefix to strip from our variable names before matching them.")
     skip_checkpoint_variables: Regex | None = setting("", "A regex for variables not to restore.")
+    allow_partial_backbone: bool = setting(
+        False, "Accept the weights of a deeper or shallower backbone, and restore what matches."
+    )
 
 
 class Unfreeze(Section):

@@ -77,6 +77,11 @@ class Backbone(tf_keras.layers.Layer):
         return []
 
     @classmethod
+    def surplus_legacy_names(cls, names: list[str], params: Params) -> list[str]:
+        """Those of a checkpoint's names that only a larger legacy backbone has."""
+        return []
+
+    @classmethod
     def check_weights(cls, params: Params, origin: str, is_legacy: bool) -> None:
         """Raises `InputError` if the settings do not suit published or legacy weights."""
 

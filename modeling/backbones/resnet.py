@@ -76,15 +76,22 @@ class ResNet(Backbone):
 
     @classmethod
     def rename_weights(cls, arrays: Arrays) -> Arrays:
-        """timm's `layer2.0.bn1.weight` is our `backbone/stage2/block0/conv1/norm/gamma:0`."""
+        """timm's `layer2.0.bn1.weight` is our `backbone/stage2/block0/conv1/norm/gamma:0`.
+
+        What we have no variable for, such as a classifier or squeeze-and-excitation, is kept too.
+        """
         ours = {}
         for name, array in arrays.items() if "layer1.0.conv1.weight" in arrays else ():
+            if name.endswith(".num_batches_tracked"):
+                continue
             if (found := _TIMM_NAME.fullmatch(name)) and found[4] in NORM_NAMES:
                 stage, block, theirs, leaf = found.groups()
                 layer = "shortcut" if theirs.startswith("downsample") else f"conv{theirs[-1]}"
                 scope = f"stage{stage}/block{block}/{layer}" if stage else "stem"
                 leaf = "kernel" if array.ndim == 4 else f"norm/{NORM_NAMES[leaf]}"
                 ours[f"backbone/{scope}/{leaf}:0"] = channels_last(array)
+            else:
+                ours[re.sub(r"^layer(\d)\.(\d+)\.", r"backbone/stage\1/block\2/", name)] = array
         return ours
 
     @classmethod
@@ -98,6 +105,13 @@ class ResNet(Backbone):
             blocks = sum(_BLOCKS[depth][: int(stage) - 1]) + int(block)
             layer += f"_{int(stage) + blocks * (3 if depth >= 50 else 2) + int(conv or 0)}"
         return [f"resnet{depth}/{layer}/{leaf}", f"{layer}/{leaf}"]
+
+    @classmethod
+    def surplus_legacy_names(cls, names: list[str], params: Params) -> list[str]:
+        depth = params.resnet.resnet_depth
+        last = 4 + sum(_BLOCKS[depth]) * (3 if depth >= 50 else 2)  # four shortcuts, and the blocks
+        found = (re.fullmatch(r"(?:.*resnet\d+/)?conv2d_(\d+)/kernel", name) for name in names)
+        return [each[0] for each in found if each and int(each[1]) > last]
 
     @classmethod
     def check_weights(cls, params: Params, origin: str, is_legacy: bool) -> None:

@@ -28,6 +28,15 @@ class Weights:
     arrays: list[tuple[str, np.ndarray]]  # a TensorFlow 2 checkpoint can hold one name twice
     class_names: list[str] | None = None  # of a MODEL
 
+    def learnt_names(self) -> list[str]:
+        """Without counters, and the optimizer's state that TensorFlow 1 names `VARIABLE/SLOT`."""
+        named = dict(self.arrays)
+        return [
+            name
+            for name, array in named.items()
+            if np.asarray(array).dtype.kind not in "iubSO" and name.rpartition("/")[0] not in named
+        ]
+
 
 def read(params: Params) -> Weights:
     origin, backbone = params.train.checkpoint.path, backbone_class(params)

@@ -16,6 +16,7 @@ from configs.schema import Params
 from modeling.architecture.backbone import backbone_class
 from modeling.variables import automatic_names
 from modeling.weights import legacy_names, pretrained
+from modeling.weights.backbone_parts import outermost, require_whole
 
 
 class ClassAxis(NamedTuple):
@@ -31,15 +32,19 @@ class ClassAxis(NamedTuple):
 
 @dataclass
 class Report:
-    """The names of the network's variables, by the outcome of restoring them."""
+    """The names of the network's variables, by the outcome of restoring them.
+
+    `unused` has the names of the checkpoint's tensors that match no variable.
+    """
 
     restored: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # by `skip_checkpoint_variables`
     missing: list[str] = field(default_factory=list)  # not in the checkpoint
+    unused: list[str] = field(default_factory=list)
 
 
 def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, ClassAxis]) -> Report:
-    """Restores from `train.checkpoint`. Nothing is assigned unless every match has its shape."""
+    """Restores from `train.checkpoint`. Nothing is assigned unless the weights fit."""
     settings = params.train.checkpoint
     if not settings.path:
         return Report(missing=[variable.name for variable in network.variables])
@@ -52,13 +57,14 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
 
     prefix, skip = settings.prefix.rstrip("/") + "/", settings.skip_checkpoint_variables
     from_legacy, automatic = _is_legacy(weights, network, params), automatic_names(network)
-    report, assignments = Report(), []
+    report, assignments, sources, matched = Report(), [], {}, set[str]()
     for variable in network.variables:
         name = variable.name.removesuffix(":0")
         names = [name, *(legacy_names.names_of(name, params) if from_legacy else [])]
         names += [automatic[variable.name].removesuffix(":0")] if variable.name in automatic else []
         candidates = (by_ending.get(each.removeprefix(prefix)) for each in names)
         matches = next(filter(None, candidates), [])
+        matched.update(each for each, _ in matches)
         if skip and any(re.match(skip, f"{each}:0") for each in names):
             report.skipped.append(variable.name)
         elif not matches:
@@ -69,7 +75,7 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
                 "Shorten train.checkpoint.prefix, or skip it with skip_checkpoint_variables."
             )
         else:
-            array = matches[0][1]
+            sources[variable.name], array = matches[0]
             axis = next(filter(None, (class_layers.get(x.rpartition("/")[0]) for x in names)), None)
             if weights.class_names and axis and name.endswith(("/kernel", "/bias")):
                 classes = weights.class_names, params.input.class_names
@@ -77,7 +83,9 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             assignments.append((variable, _fitting(array, variable, weights.origin)))
             report.restored.append(variable.name)
 
+    report.unused = [name for name in weights.learnt_names() if name not in matched]
     _require_matches(report, weights, skip)
+    require_whole(sources, report.missing, report.unused, weights, params)
     for variable, array in assignments:
         variable.assign(array)
     _log_report(report, weights, params, class_layers)
@@ -147,7 +155,10 @@ def _log_report(
     line = f"Restored {len(report.restored)} variables from {weights.origin}"
     for names, outcome in ((report.skipped, "skipped"), (report.missing, "missing there")):
         if names:
-            line += f"; {len(names)} {outcome} ({some_of(_outermost(names, report.restored))})"
+            line += f"; {len(names)} {outcome} ({some_of(outermost(names, report.restored))})"
+    if unused := report.unused:
+        used = set(weights.learnt_names()).difference(unused)
+        line += f"; {len(unused)} of its tensors unused ({some_of(outermost(unused, used))})"
     log.info(line)
     realigned = any(name.rpartition("/")[0] in class_layers for name in report.restored)
     if realigned and (old := weights.class_names) and old != (new := params.input.class_names):
@@ -155,14 +166,3 @@ def _log_report(
         dropped, added = ([name for name in names if name not in kept] for names in (old, new))
         lists = (some_of(names, 20) or "none" for names in (kept, dropped, added))
         log.info("Classes kept: %s; dropped: %s; new: %s", *lists)
-
-
-def _outermost(names: list[str], others: list[str]) -> list[str]:
-    """Shortens each name to the widest scope that holds none of `others`."""
-
-    def scopes(name: str) -> list[str]:
-        return [name[: found.end()] for found in re.finditer(r"/|$", name)]
-
-    taken = {scope for name in others for scope in scopes(name)}
-    widest = (next((each for each in scopes(name) if each not in taken), name) for name in names)
-    return list(dict.fromkeys(widest))
