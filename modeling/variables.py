@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from configs.errors import InputError
+from configs.errors import InputError, some_of
 
 
 def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
@@ -34,6 +34,27 @@ def mismatches(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
     """The names of the tensors that only one side has, or that differ in shape."""
     first, second = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (ours, theirs))
     return sorted({name for name, _ in first ^ second})
+
+
+def misfits(variables: Mapping[str, tf.Variable], weights: Mapping[str, np.ndarray]) -> list[str]:
+    """A phrase for each way in which stored weights do not suit the variables."""
+    faults = []
+    if missing := [name for name in variables if name not in weights]:
+        faults.append(f"they lack {some_of(missing, 2)}")
+    if extra := [name for name in weights if name not in variables]:
+        faults.append(f"the model has no place for {some_of(extra, 2)}")
+    pairs = [(name, each, weights[name]) for name, each in variables.items() if name in weights]
+    shapes = [
+        f"{name} has the shape {array.shape}, not {variable.shape}"
+        for name, variable, array in pairs
+        if variable.shape != array.shape
+    ]
+    types = [
+        f"{name} holds {array.dtype}, not {variable.dtype.name}"
+        for name, variable, array in pairs
+        if variable.dtype.is_floating != tf.as_dtype(array.dtype).is_floating
+    ]
+    return faults + [some_of(each, 1) for each in (shapes, types) if each]
 
 
 def automatic_names(network: tf_keras.Model) -> dict[str, str]:

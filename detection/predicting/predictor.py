@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from configs.errors import InputError, some_of
+from configs.errors import InputError
 from configs.schema import Params
 from dataloader import resize
 from dataloader.labelled_images import LabelledImages
@@ -20,7 +20,7 @@ from modeling import detections
 from modeling.base_model import PREDICT, Model, Tensors, task_of
 from modeling.detections import Detections
 from modeling.metrics.evaluator import Evaluation
-from modeling.variables import mismatches, variables_by_name, with_current_names
+from modeling.variables import misfits, variables_by_name, with_current_names
 from modeling.weights import published
 from modeling.weights.model_folder import Manifest
 
@@ -77,6 +77,7 @@ def open_model(
     params = settings.from_tree(tree, path)
     if precision:
         params = params.replace({"architecture.precision": precision})
+    stored.check_task(settings.task_of(params))
     return with_weights(params, stored.weights(), path), stored.manifest
 
 
@@ -93,9 +94,9 @@ def with_weights(params: Params, weights: dict[str, np.ndarray], origin: object)
     model = settings.model_class(params.type)(hardware.resolve(params))
     variables = variables_by_name(model.network)
     weights = with_current_names(weights, model.network)
-    if odd := mismatches(variables, weights):
+    if faults := misfits(variables, weights):
         raise InputError(
-            f"{origin}: the weights do not fit the settings, in {some_of(odd, 3)}. "
+            f"{origin}: the weights do not fit the settings: {'; '.join(faults)}. "
             "Use the files, and the model's code, as they were when it was trained."
         )
     for name, variable in variables.items():

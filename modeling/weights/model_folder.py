@@ -8,19 +8,22 @@ import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pydantic
 
 from configs import recipes, yaml_text
 from configs.errors import InputError, blaming, some_of
-from configs.schema import Params, is_url
+from configs.messages import log
+from configs.schema import Input, Params, is_url
 from configs.task import Task, built_in_fields
+from configs.validation import validate
 from modeling import fields
 from modeling.weights import hub, weights_file
 from modeling.weights.weights_file import DAMAGED
 
+T = TypeVar("T")
 FORMAT_VERSION = 1
 WEIGHTS, SETTINGS, MANIFEST = "weights.safetensors", "params.yaml", "model.json"
 
@@ -45,9 +48,9 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, stored: Any, origin: object) -> Self:
-        if stored["format_version"] > FORMAT_VERSION:
+        if _validated(_Versioned, stored).format_version > FORMAT_VERSION:
             raise InputError(f"{origin} is from a later release. Upgrade detection.")
-        classes = [(each["name"], each["id"]) for each in stored["classes"]]
+        classes = [(each.name, each.id) for each in _validated(_Classes, stored).classes]
         # Of the files that store no task, detectors have classes, and exports flag their fields.
         flagged = [name for name in built_in_fields(fields.__name__)[1:] if stored.get(name)]
         task = stored.get("task", {"fields": ["boxes", *flagged]} if classes else None)
@@ -59,12 +62,33 @@ class Manifest:
         """From a file's names and ids. Raises ValueError where they cannot be right."""
         if twice := [name for name, n in Counter(name for name, _ in classes).items() if n > 1]:
             raise ValueError(f"several classes are named {some_of(twice)}")
-        given = {"category_ids": dict(classes)} | others
-        try:
-            return pydantic.TypeAdapter(cls).validate_python(given)
-        except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            raise ValueError(f"{fault['loc'][0]} has {fault['input']!r}: {fault['msg']}") from error
+        return _validated(cls, {"category_ids": dict(classes)} | others)
+
+
+class _Versioned(pydantic.BaseModel):
+    format_version: int
+
+
+class _Class(pydantic.BaseModel):
+    name: str
+    id: int | str
+
+
+class _Classes(pydantic.BaseModel):
+    classes: list[_Class]
+
+
+def _validated(kind: type[T], given: object) -> T:
+    if not isinstance(given, dict):
+        raise ValueError("it holds no JSON object")
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(given)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        if fault["type"] == "missing":
+            raise ValueError(f"{'.'.join(map(str, fault['loc']))} is missing") from error
+        reason = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+        raise ValueError(f"{fault['loc'][0]} has {fault['input']!r}: {reason}") from error
 
 
 @dataclass(frozen=True)
@@ -76,7 +100,55 @@ class ModelFolder:
         return recipes.read(self.path / SETTINGS)
 
     def weights(self) -> dict[str, np.ndarray]:
-        return weights_file.read(self.path / WEIGHTS)[0]
+        """Raises if they are damaged, or if the three files disagree on the classes."""
+        weights, trained_on = weights_file.read(self.path / WEIGHTS)
+        if self.manifest.task:
+            self._check_classes(trained_on)
+        return weights
+
+    def check_task(self, task: Task | None) -> None:
+        """Raises unless the manifest suits a model of this task. Older ones list only boxes."""
+        stated, real = (each.fields if each else () for each in (self.manifest.task, task))
+        if bool(stated) != bool(real) or len(stated) > len(real):
+            raise InputError(
+                f"{self.path}: {MANIFEST} contradicts {SETTINGS}, whose model detects "
+                f"{some_of(real) or 'nothing'}, not {some_of(stated) or 'nothing'}. "
+                "Use the three files of one model."
+            )
+
+    def _check_classes(self, trained_on: list[str] | None) -> None:
+        names = list(self.manifest.category_ids)
+        with blaming(self.path / SETTINGS, DAMAGED, KeyError, TypeError):
+            given = {"classes": self.settings()["input"]["classes"]}
+        settings = validate(Input, given, self.path / SETTINGS)
+        if settings.classes != "auto" and settings.class_names != names:
+            raise self._contradiction(SETTINGS, settings.class_names)
+        if trained_on is None or trained_on == names:
+            return
+        if not _is_renamed(trained_on, names):
+            raise self._contradiction(WEIGHTS, trained_on)
+        log.warning("%s: the weights' %s.", self.path, _difference(trained_on, names))
+
+    def _contradiction(self, file: str, theirs: list[str]) -> InputError:
+        ours, advice = list(self.manifest.category_ids), "Use the three files of one model"
+        if _is_renamed(theirs, ours):
+            advice += f", or rename the classes in input.classes of {SETTINGS} too"
+        fault = f"{MANIFEST} contradicts {file}, whose {_difference(theirs, ours)}"
+        return InputError(f"{self.path}: {fault}. {advice}.")
+
+
+def _is_renamed(old: list[str], new: list[str]) -> bool:
+    """Whether classes have new names, and none has been added, dropped or moved."""
+    if len(old) != len(new):
+        return False
+    return all(ours == theirs or ours not in old for theirs, ours in zip(old, new, strict=True))
+
+
+def _difference(theirs: list[str], ours: list[str]) -> str:
+    if len(theirs) != len(ours):
+        return f"{len(theirs)} classes are {len(ours)} in {MANIFEST}"
+    changed = {old: new for old, new in zip(theirs, ours, strict=True) if old != new}
+    return f"classes {some_of(changed)} are {some_of(changed.values())} in {MANIFEST}"
 
 
 def find(path: str | os.PathLike[str]) -> ModelFolder | None:

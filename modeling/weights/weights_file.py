@@ -19,6 +19,8 @@ _KEY = "detection"  # only one, since safetensors writes several in a random ord
 
 
 def dumps(weights: dict[str, np.ndarray], class_names: list[str]) -> bytes:
+    # safetensors writes an array's memory as it lies, even that of a transposed view.
+    weights = {name: np.asarray(array, order="C") for name, array in weights.items()}
     header = {"crc32": _checksum(weights, class_names), "classes": class_names}
     return safetensors.numpy.save(weights, {_KEY: json.dumps(header)})
 
