@@ -65,8 +65,9 @@ class Input(Section):
         "auto", "The classes to train on: a list, or a map from the data's names to the model's."
     )
     output_size: tuple[Count, Count] | Auto = setting(
-        (640, 640), "The height and width that images are resized into, keeping their aspect ratio."
+        (640, 640), "The height and width that images are resized into."
     )
+    keep_aspect_ratio: bool = setting(True, "Pad images to `output_size`; false stretches them.")
     shorter_side: Count | None = setting(None, "An upper limit on a resized image's shorter side.")
     max_num_instances: Count | Auto = setting(100, "The most objects per image used in training.")
     aug_rand_hflip: bool = setting(True, "Flip images horizontally with probability 0.5.")

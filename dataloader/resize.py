@@ -30,6 +30,8 @@ def fitted_size(original: Any, settings: Input, zoom: Any, xp: Any) -> Any:
     factor = xp.minimum(limits[0] / height, limits[1] / width)
     if settings.shorter_side:
         factor = xp.minimum(factor, settings.shorter_side / xp.minimum(height, width))
+    if not settings.keep_aspect_ratio:
+        factor = xp.stack([limits[0] / height, limits[1] / width])
     sides = xp.maximum(xp.round(original * factor * zoom), 1)
     return xp.stack([xp.minimum(sides[axis], limits[axis]) for axis in (0, 1)])
 
