@@ -18,8 +18,8 @@ from modeling.architecture.backbone import Backbone
 from modeling.metrics.evaluator import Arrays
 from modeling.weights.pytorch_names import NORM_NAMES, channels_last
 
-_BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
-_BLOCKS |= {101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
+BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
+BLOCKS |= {101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 _COMMITS = {  # of the ImageNet weights that have been tested, by depth
     18: "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     34: "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
@@ -40,7 +40,7 @@ class ResNet(Backbone):
         self._timm = params.resnet_flavor == "timm"
         norm = norm.replace({"batch_norm_epsilon": 1e-5}) if self._timm else norm
         self.stem, self.stages = _conv("stem", 64, 7, 2, norm), []
-        for index, count in enumerate(_BLOCKS[depth][: params.architecture.levels[-1] - 1]):
+        for index, count in enumerate(BLOCKS[depth][: params.architecture.levels[-1] - 1]):
             block = partial(_Block, width=64 * 2**index, depth=depth, norm=norm)
             project = index > 0 or depth >= 50 or not self._timm
             blocks = [block("block0", 2 if index else 1, project)]
@@ -71,8 +71,8 @@ class ResNet(Backbone):
 
     @classmethod
     def published_settings(cls, name: str) -> dict[str, Any] | None:
-        found = re.fullmatch(r"resnet(\d+)", name)
-        return {"resnet": {"resnet_depth": int(found[1]), "flavor": "timm"}} if found else None
+        depth = {f"resnet{each}": each for each in BLOCKS}.get(name)
+        return {"resnet": {"resnet_depth": depth, "flavor": "timm"}} if depth else None
 
     @classmethod
     def rename_weights(cls, arrays: Arrays) -> Arrays:
@@ -102,14 +102,14 @@ class ResNet(Backbone):
         (stage, block, conv, is_norm, leaf), depth = found.groups(), params.resnet.resnet_depth
         layer = "batch_normalization" if is_norm else "conv2d"
         if stage:
-            blocks = sum(_BLOCKS[depth][: int(stage) - 1]) + int(block)
+            blocks = sum(BLOCKS[depth][: int(stage) - 1]) + int(block)
             layer += f"_{int(stage) + blocks * (3 if depth >= 50 else 2) + int(conv or 0)}"
         return [f"resnet{depth}/{layer}/{leaf}", f"{layer}/{leaf}"]
 
     @classmethod
     def surplus_legacy_names(cls, names: list[str], params: Params) -> list[str]:
         depth = params.resnet.resnet_depth
-        last = 4 + sum(_BLOCKS[depth]) * (3 if depth >= 50 else 2)  # four shortcuts, and the blocks
+        last = 4 + sum(BLOCKS[depth]) * (3 if depth >= 50 else 2)  # four shortcuts, and the blocks
         found = (re.fullmatch(r"(?:.*resnet\d+/)?conv2d_(\d+)/kernel", name) for name in names)
         return [each[0] for each in found if each and int(each[1]) > last]
 

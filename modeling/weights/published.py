@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from configs import recipes
-from configs.errors import InputError, blaming
-from modeling.weights import hub, model_folder, pytorch_names
+from configs.errors import InputError, blaming, some_of
+from configs.messages import log
+from modeling.weights import detr_config, hub, model_folder, pytorch_names, weights_file
 from modeling.weights.model_folder import Manifest, ModelFolder
 
 if TYPE_CHECKING:
@@ -20,8 +19,11 @@ if TYPE_CHECKING:
 
 _CONFIG, _WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 _DAMAGED = "Give a DETR as `transformers` saves it."
-_ONLY = {"dilation": False, "position_embedding_type": "sine", "activation_function": "relu"}
-_NO_CLASS = "N/A"  # stands for the numbers that COCO leaves out
+_MALFORMED = ValueError, KeyError, IndexError, TypeError, AttributeError
+_REMEDIES = {
+    _PREPROCESSOR: "Save the image processor into the same folder, with its `save_pretrained`.",
+    _WEIGHTS: "We read neither pytorch_model.bin nor shards: save it as one safetensors file.",
+}
 _MIN_SCORE = 0.7  # DETR's scores are high, and there is no validation data to choose a threshold
 
 
@@ -31,57 +33,54 @@ class PublishedDetr(ModelFolder):
     config: dict[str, Any]
 
     def settings(self) -> dict[str, Any]:
-        config, path = self.config, _file(self.origin, _PREPROCESSOR)
-        with blaming(self.origin, _DAMAGED, ValueError, KeyError, TypeError):
-            pixels = json.loads(path.read_bytes())
-            size = pixels["size"]
-            if isinstance(size, int):  # as older releases wrote it
-                size = {"shortest_edge": size, "longest_edge": pixels["max_size"]}
-            own = {
-                "input": {
-                    "classes": list(self.manifest.category_ids),
-                    "output_size": [size["longest_edge"]] * 2,
-                    "shorter_side": size["shortest_edge"],
-                    "max_num_instances": config["num_queries"],
-                },
-                "architecture": {
-                    "precision": "float32",
-                    "pixel_mean": pixels["image_mean"],
-                    "pixel_std": pixels["image_std"],
-                },
-                "detr": {
-                    "num_queries": config["num_queries"],
-                    "hidden_size": config["d_model"],
-                    "num_heads": config["encoder_attention_heads"],
-                    "feedforward_size": config["encoder_ffn_dim"],
-                    "num_encoder_layers": config["encoder_layers"],
-                    "num_decoder_layers": config["decoder_layers"],
-                },
-                "postprocess": {"max_total_size": config["num_queries"]},
-            }
+        path = _file(self.origin, _PREPROCESSOR)
+        with blaming(path, _DAMAGED, *_MALFORMED):
+            processor = json.loads(path.read_bytes())
+            resize = detr_config.resize_settings(processor, self.origin)
+            normalization = detr_config.normalization(processor)
+        transformer = detr_config.transformer_settings(self.config)
+        classes, queries = list(self.manifest.category_ids), transformer["num_queries"]
+        own = {
+            "input": {"classes": classes, "max_num_instances": queries} | resize,
+            "architecture": {"precision": "float32"} | normalization,
+            "detr": transformer,
+            "postprocess": {"max_total_size": queries},
+        }
         recipe = recipes.merge(recipes.read(recipes.SHIPPED / "detr.yaml"), self._backbone()[1])
         return recipes.merge(recipe, own)
 
     def _backbone(self) -> tuple["type[Backbone]", dict[str, Any]]:
         from modeling.architecture.backbone import known_backbones  # it loads TensorFlow
 
-        name = str(self.config.get("backbone") or "resnet50")  # the default of `transformers`
+        with blaming(self.path / _CONFIG, _DAMAGED, *_MALFORMED):
+            name = detr_config.backbone_name(self.config, self.origin)
         for kind in known_backbones():
             if settings := kind.published_settings(name):
                 return kind, settings
         raise InputError(f"{self.origin} has the backbone {name}, which we lack.")
 
     def weights(self) -> dict[str, np.ndarray]:
-        path = _file(self.origin, _WEIGHTS)
-        with blaming(self.origin, _DAMAGED, safetensors.SafetensorError, KeyError, IndexError):
-            arrays = safetensors.numpy.load_file(path)
-            weights = self._backbone()[0].rename_weights(pytorch_names.backbone_of_detr(arrays))
+        backbone = self._backbone()[0]  # with TensorFlow, NumPy also knows bfloat16
+        arrays, _ = weights_file.read(_file(self.origin, _WEIGHTS), _DAMAGED)
+        with blaming(self.origin, _DAMAGED, KeyError, IndexError):
+            weights = backbone.rename_weights(pytorch_names.backbone_of_detr(arrays))
             weights |= pytorch_names.of_detr(arrays)
+            self._check_labels(len(weights["class_head/bias:0"]) - 1)
             # "No object" is their last class, and our first.
             order = [-1, *map(int, self.manifest.category_ids.values())]
             for name in ("class_head/kernel:0", "class_head/bias:0"):
                 weights[name] = weights[name][..., order]
         return weights
+
+    def _check_labels(self, count: int) -> None:
+        if (stated := max(detr_config.labels(self.config)) + 1) != count:
+            raise InputError(
+                f"{self.origin}: the weights have {count} classes, and {_CONFIG} has {stated}. "
+                "Name each class in its id2label."
+            )
+        if not self.config.get("id2label"):
+            names = some_of(self.manifest.category_ids)
+            log.warning("%s has no id2label, so its classes are called %s.", self.origin, names)
 
 
 def find(origin: str | os.PathLike[str], advice: str = "") -> ModelFolder | None:
@@ -93,16 +92,12 @@ def find(origin: str | os.PathLike[str], advice: str = "") -> ModelFolder | None
     path = hub.find(origin, _CONFIG, advice) if is_on_hub else Path(origin, _CONFIG)
     if not path or not path.is_file():
         return None
-    with blaming(path, _DAMAGED, ValueError, KeyError, TypeError, AttributeError):
+    with blaming(path, _DAMAGED, *_MALFORMED):
         config = json.loads(path.read_bytes())
         if config.get("model_type") != "detr":
             return None
-        labels = sorted((int(id_), name) for id_, name in config["id2label"].items())
-        classes = [(name, id_) for id_, name in labels if name != _NO_CLASS]
-        manifest = Manifest.checked(classes, min_score=_MIN_SCORE)
-    for key, value in _ONLY.items():
-        if config.get(key, value) != value:
-            raise InputError(f"{origin} has {key}: {config[key]}. Only {value} is supported.")
+        detr_config.check(config, origin)
+        manifest = Manifest.checked(detr_config.classes(config), min_score=_MIN_SCORE)
     return PublishedDetr(path.parent, manifest, origin, config)
 
 
@@ -112,9 +107,15 @@ def require(origin: str | os.PathLike[str]) -> ModelFolder:
     if str(origin).startswith(hub.PREFIX):
         hub.download(str(origin), _CONFIG)  # if it is the file that is missing, this says so
         raise InputError(f"{origin} is no DETR, the only detector that we read from the hub.")
+    if Path(origin, _CONFIG).expanduser().is_file():
+        raise InputError(f"{origin} is no DETR, the only detector that we read from transformers.")
     fault = "holds no model" if Path(origin).exists() else "does not exist"
     raise InputError(f"{origin} {fault}. Give a run's folder, or the model/ folder in one.")
 
 
 def _file(origin: str, name: str) -> Path:
-    return hub.download(origin, name) if origin.startswith(hub.PREFIX) else Path(origin, name)
+    is_on_hub = origin.startswith(hub.PREFIX)
+    path = hub.find(origin, name) if is_on_hub else Path(origin, name)
+    if not path or not path.is_file():
+        raise InputError(f"{origin} has no file {name}. {_REMEDIES[name]}")
+    return path
