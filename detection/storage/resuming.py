@@ -10,6 +10,7 @@ from detection.devices.team import Team
 from detection.storage import checkpoints
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
+from modeling.weights import hub
 
 # Keys by their start. What concerns only where a run is computed is no difference at all.
 _PLACE = (
@@ -66,7 +67,9 @@ def _changes(params: Params, data: dict[str, str], state: State, folder: RunFold
     earlier = recipes.merge(type(params).model_construct().as_dict(), state.values["params"])
     changed, refused = list[str](), list[str]()
     for key, old, new in _differences(earlier, params.as_dict()):
-        if not key.startswith(_PLACE):
+        # A recipe that has pinned its weights since then still describes the same run.
+        is_pinned = key == "train.checkpoint.path" and hub.is_pinned_form(new, of=old)
+        if not key.startswith(_PLACE) and not is_pinned:
             may_change = key.startswith(_MAY_CHANGE) and not key.startswith(_BUT_NOT)
             (changed if may_change else refused).append(f"{key} was {old!r} and is {new!r}")
     for split, old, new in _differences(state.values["data"], data):

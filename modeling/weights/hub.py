@@ -45,6 +45,11 @@ def find(origin: str, name: str, advice: str = "") -> Path | None:
         return None
 
 
+def is_pinned_form(origin: str, of: str) -> bool:
+    """Whether `origin` adds a revision to an origin that names none."""
+    return of.startswith(PREFIX) and origin.startswith(f"{of}@")
+
+
 def _parts(origin: str) -> tuple[str, str | None]:
     from huggingface_hub.utils import validate_repo_id
 
