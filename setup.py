@@ -26,9 +26,9 @@ setup(
         "hotcoco>=1.3,<2",
         "huggingface_hub>=0.30",
         "jinja2>=3.1",
-        "matplotlib>=3.8",  # for fonts
-        "numpy>=1.26",
-        "opencv-python-headless>=4.11",
+        "matplotlib>=3.8.4",  # for fonts
+        "numpy>=2",
+        "opencv-python-headless>=4.13",  # the first with `cv2.utils.logging`
         "pillow>=10.1",
         "pycocotools>=2.0.8",
         "pydantic>=2.8,<3",
@@ -39,7 +39,7 @@ setup(
         "typing_extensions>=4.8",
     ],
     extras_require={
-        "onnx": ["onnxruntime>=1.18", "tf2onnx>=1.17"],
+        "onnx": ["onnxruntime>=1.19", "tf2onnx>=1.17"],
         "dev": [
             *("import-linter>=2.18", "mypy", "ruff", "types-PyYAML"),
             *("playwright", "pytest", "pytest-xdist", "scipy"),
