@@ -21,7 +21,7 @@ setup(
         "tf-models-official>=2.20,<2.21",
         "tensorflow>=2.20,<2.21",
         "tf_keras>=2.20,<2.21",
-        "ai-edge-litert>=1.0",
+        "ai-edge-litert>=1.2",
         "filelock>=3.13",
         "hotcoco>=1.3,<2",
         "huggingface_hub>=0.30",
