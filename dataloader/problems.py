@@ -42,6 +42,8 @@ KINDS = {
         "Boxes are taken as written; if the images were resized, scale the labels too."),
     "unknown_id": Kind("Objects of an undeclared image or category dropped",
         _EXPORT_AGAIN, "object"),
+    "unnamed_object": Kind("Objects with no class name dropped",
+        "Name their class, or delete them.", "object"),
     "degenerate_box": Kind("Boxes with no area in the image dropped",
         "Correct or delete them.", "object"),
     "swapped_corners": Kind("Boxes with swapped corners put right", "Correct them."),
