@@ -29,7 +29,7 @@ setup(
         "matplotlib>=3.8.4",  # for fonts
         "numpy>=2",
         "opencv-python-headless>=4.13",  # the first with `cv2.utils.logging`
-        "pillow>=10.1",
+        "pillow>=11.3",  # the first whose wheels read AVIF
         "pycocotools>=2.0.8",
         "pydantic>=2.8,<3",
         "pyyaml>=6",

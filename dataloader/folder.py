@@ -137,4 +137,11 @@ class Folder:
 
 
 def image_files(paths: Iterable[Path]) -> list[Path]:
-    return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+    """Unsupported types are listed too, to be named, unless a converted copy lies beside them."""
+    suffixes = {*images.SUFFIXES, *images.UNSUPPORTED_SUFFIXES}
+    found = [path for path in paths if path.suffix.lower() in suffixes]
+    unsupported = {path for path in found if path.suffix.lower() not in images.SUFFIXES}
+    if not unsupported:
+        return found
+    readable = {path.with_suffix("") for path in found if path not in unsupported}
+    return [x for x in found if x not in unsupported or x.with_suffix("") not in readable]

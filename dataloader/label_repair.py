@@ -9,6 +9,7 @@ from functools import partial
 from configs import limits
 from configs.errors import InputError
 from dataloader import images
+from dataloader.image_types import UnsupportedImage
 from dataloader.records import DataSet, Object, Problem, Record
 
 # Up to this size, all images are decoded before training. Beyond it, only their headers are read.
@@ -54,6 +55,8 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
                 height, width = images.read_image(record.path).shape[:2]
         except limits.LimitError:
             raise
+        except UnsupportedImage as error:
+            return None, [problem("unsupported_image", error.reason)]
         except InputError:
             return None, [problem("unreadable_image", "not an image, or cut short")]
 

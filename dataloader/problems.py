@@ -33,6 +33,8 @@ KINDS = {
     "unlisted_labels": Kind("Label files left out that are in no split",
         "Add their images to a split's list or folder, if they are meant to be used.", is_fault=False),
     "unreadable_image": Kind("Unreadable images skipped", "Replace them.", "image"),
+    "unsupported_image": Kind("Images skipped whose type is not supported",
+        "Convert them to 8-bit PNG or JPEG.", "image"),
     "missing_labels": Kind("Listed images without labels skipped",
         "Add their label files.", "image"),
     "rotated_image": Kind("Images skipped whose labels contradict their EXIF rotation",

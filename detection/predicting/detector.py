@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from configs.errors import InputError, some_of
 from configs.messages import log
 from dataloader import datasets, images
-from dataloader.folder import files_under
+from dataloader.folder import files_under, image_files
 from dataloader.records import Split
 from detection import terminal
 from detection.predicting import tiles
@@ -139,7 +139,7 @@ def _within(given: Iterable[Picture]) -> Iterator[Picture]:
         if not (isinstance(each, str | os.PathLike) and os.path.isdir(each)):
             yield each
             continue
-        found = [path for path in files_under(Path(each)) if path.suffix.lower() in images.SUFFIXES]
+        found = image_files(files_under(Path(each)))
         if not found:
             raise InputError(f"No images in {each}. They end in {', '.join(images.SUFFIXES)}.")
         yield from found

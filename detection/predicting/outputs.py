@@ -24,6 +24,7 @@ from modeling.detections import Detections
 
 _LEAST_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
 _SUFFIXES = images.SUFFIXES + video.SUFFIXES
+_LISTED = _SUFFIXES + images.UNSUPPORTED_SUFFIXES  # so that these are named as they are skipped
 
 
 def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
@@ -32,7 +33,7 @@ def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
     for path in given:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder.")
-        inside = [each for each in files_under(path) if each.suffix.lower() in _SUFFIXES]
+        inside = [each for each in files_under(path) if each.suffix.lower() in _LISTED]
         if out and path.resolve() in out.resolve().parents:  # what an earlier call drew is no input
             outside = [each for each in inside if out.resolve() not in each.resolve().parents]
             if left_out := len(inside) - len(outside):
