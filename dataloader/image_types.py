@@ -15,8 +15,15 @@ NAMES = {
     **dict.fromkeys((".dcm", ".dicom"), "DICOM"),
     **dict.fromkeys((".fits", ".fit"), "FITS"),
     **dict.fromkeys(_CAMERA_RAW.split(), "camera raw"),
-    **{".jxl": "JPEG XL", ".jxr": "JPEG XR", ".exr": "OpenEXR", ".hdr": "Radiance HDR"},
-    **{".psd": "Photoshop", ".tga": "TGA", ".pcx": "PCX", ".nii": "NIfTI", ".svs": "whole-slide"},
+    ".jxl": "JPEG XL",
+    ".jxr": "JPEG XR",
+    ".exr": "OpenEXR",
+    ".hdr": "Radiance HDR",
+    ".psd": "Photoshop",
+    ".tga": "TGA",
+    ".pcx": "PCX",
+    ".nii": "NIfTI",
+    ".svs": "whole-slide",
 }
 # An offset, and the bytes that stand there. Phones and converters often leave the wrong suffix.
 _SIGNATURES = {
@@ -52,7 +59,7 @@ def require_supported(stream: BinaryIO, name: object) -> None:
 
 def _odd_tiff(stream: BinaryIO, head: bytes) -> str | None:
     """Pillow does not open most of these, so their tags are read directly."""
-    with contextlib.suppress(struct.error, ValueError, OverflowError):  # then the decoder refuses it
+    with contextlib.suppress(struct.error, ValueError, OverflowError):  # the decoder refuses it
         tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if head[:4] == _BIG_TIFF else 8])
         stream.seek(tags.next or 0)
         tags.load(stream)
