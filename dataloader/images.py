@@ -38,8 +38,8 @@ def pixels_of(record: Record) -> np.ndarray:
 
 def decode(content: bytes, name: object, mode: int = cv2.IMREAD_COLOR_RGB) -> np.ndarray:
     with opened(io.BytesIO(content), name) as image, blaming(name, _ADVICE, cv2.error):
-        if image.format == "AVIF":
-            return _decode_avif(image, name, mode)
+        if image.format == "AVIF" or (image.format, image.mode) == ("TIFF", "RGBA"):
+            return _decode_with_pillow(image, name, mode)
         # Unlike `imread`, `imdecode` refuses a truncated file.
         pixels = cv2.imdecode(np.frombuffer(content, np.uint8), mode)
     if pixels is None:
@@ -70,8 +70,8 @@ def opened(source: BinaryIO, name: object) -> Image.Image:
     return image
 
 
-def _decode_avif(image: Image.Image, name: object, mode: int) -> np.ndarray:
-    """Only some builds of OpenCV read AVIF, and they overlook its rotation."""
+def _decode_with_pillow(image: Image.Image, name: object, mode: int) -> np.ndarray:
+    """OpenCV overlooks an AVIF's rotation, if it reads AVIF, and darkens a TIFF by its alpha."""
     with blaming(name, _ADVICE, SyntaxError, ValueError, RuntimeError, EOFError):
         upright = image if mode & cv2.IMREAD_IGNORE_ORIENTATION else ImageOps.exif_transpose(image)
         return np.array(upright.convert("L" if mode == cv2.IMREAD_GRAYSCALE else "RGB"))

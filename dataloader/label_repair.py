@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,9 @@ from dataloader.records import DataSet, Object, Problem, Record
 _SMALL_SET_IMAGES, _SMALL_SET_BYTES = 5000, 300 * 2**20
 # Labelling tools round, so a box this far past the edge is clipped without a word.
 _EDGE_TOLERANCE = 1.0
+_NEARLY_BLACK = 15  # of 255, which is what the values of a 12-bit sensor reach in a 16-bit file
+
+_Result = tuple[Record | None, list[Problem]]  # None for an image that is skipped
 
 
 def checked(data: DataSet) -> DataSet:
@@ -24,20 +28,27 @@ def checked(data: DataSet) -> DataSet:
     sizes = (os.path.getsize(path) for path in paths if os.path.isfile(path))
     decode = len(paths) <= _SMALL_SET_IMAGES and sum(sizes) <= _SMALL_SET_BYTES
     splits, problems = {}, list(data.problems)
+
+    def kept(results: Iterable[_Result]) -> list[Record]:
+        outcomes = list(results)
+        problems.extend(problem for _, found in outcomes for problem in found)
+        return [record for record, _ in outcomes if record]
+
     for name, split in data.splits.items():
-        has_masks = any(each.mask for record in split.records for each in record.objects)
-        check = partial(_check, decode=decode, has_masks=has_masks)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            results = list((pool.map if decode else map)(check, split.records))
-        splits[name] = split.with_records([record for record, _ in results if record])
-        problems += [problem for _, found in results for problem in found]
-    return DataSet(data.format, splits, problems)
+            measure = partial(_with_true_size, decode=decode)
+            records = kept((pool.map if decode else map)(measure, split.records))
+        has_masks = any(each.mask for record in records for each in record.objects)
+        splits[name] = split.with_records(kept(_with_sound_boxes(x, has_masks) for x in records))
+    return replace(data, splits=splits, problems=problems)
 
 
-def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None, list[Problem]]:
-    def problem(kind: str, detail: str) -> Problem:
-        return Problem(kind, record.path, f"{record.path}: {detail}")
+def _problem(record: Record, kind: str, detail: str) -> Problem:
+    return Problem(kind, record.path, f"{record.path}: {detail}")
 
+
+def _with_true_size(record: Record, decode: bool) -> _Result:
+    problem, problems = partial(_problem, record), []
     if len(record.objects) > limits.OBJECTS_PER_IMAGE:
         count = f"{len(record.objects):,} objects, past the limit of {limits.OBJECTS_PER_IMAGE:,}"
         raise limits.LimitError(f"{record.path} has {count}. Cut it into tiles.")
@@ -52,7 +63,11 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
         try:
             height, width, sideways = images.read_header(record.path)
             if decode:
-                height, width = images.read_image(record.path).shape[:2]
+                pixels = images.read_image(record.path)
+                height, width = pixels.shape[:2]
+                if record.objects and (brightest := pixels.max()) <= _NEARLY_BLACK:
+                    detail = f"its brightest value is {brightest} of 255"
+                    problems.append(problem("black_image", detail))
         except limits.LimitError:
             raise
         except UnsupportedImage as error:
@@ -60,18 +75,21 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
         except InputError:
             return None, [problem("unreadable_image", "not an image, or cut short")]
 
-    problems = []
     if record.height and record.width and (record.height, record.width) != (height, width):
         sizes = f"labelled as {record.width} x {record.height}, displayed as {width} x {height}"
         if sideways and (record.height, record.width) == (width, height):
             return None, [problem("rotated_image", sizes)]
         problems.append(problem("wrong_size", sizes))
+    return replace(record, height=height, width=width), problems
 
-    objects = []
+
+def _with_sound_boxes(record: Record, has_masks: bool) -> _Result:
+    problem, size = partial(_problem, record), (record.height, record.width)
+    objects, problems = [], []
     for each in record.objects:
-        if isinstance(each.mask, dict) and list(each.mask["size"]) != [height, width]:
+        if isinstance(each.mask, dict) and tuple(each.mask["size"]) != size:
             return None, [problem("mask_size", f"a mask of size {each.mask['size']}")]
-        sound, fault = _sound(each, height, width)
+        sound, fault = _sound(each, *size)
         if sound and has_masks and not sound.mask and not sound.crowd:
             fault = fault or "missing_mask"
         if fault:
@@ -79,7 +97,7 @@ def _check(record: Record, decode: bool, has_masks: bool) -> tuple[Record | None
             problems.append(problem(fault, f"{each.name} at ({x0:g}, {y0:g}, {x1:g}, {y1:g})"))
         if sound:
             objects.append(sound)
-    return replace(record, height=height, width=width, objects=tuple(objects)), problems
+    return replace(record, objects=tuple(objects)), problems
 
 
 def _sound(each: Object, height: int, width: int) -> tuple[Object | None, str | None]:

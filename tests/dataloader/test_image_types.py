@@ -100,3 +100,23 @@ def test_predict_takes_up_unsupported_files_so_as_to_name_them(tmp_path):
     assert list(outputs.name_inputs([tmp_path], None).values()) == ["a.avif", "b.heic"]
     with pytest.raises(InputError, match=r"b\.heic: HEIC images cannot be read"):
         images.read_image(tmp_path / "b.heic")
+
+
+def test_a_fourth_band_that_is_tagged_as_alpha_does_not_darken_a_tiff(tmp_path):
+    Image.new("RGBA", (60, 40), (230, 200, 60, 30)).save(tmp_path / "a.tif")
+    assert (images.read_image(tmp_path / "a.tif") == (230, 200, 60)).all()
+
+
+@pytest.mark.parametrize(
+    ("pixels", "kinds"),
+    [
+        (np.full((40, 60), 4000, np.uint16), ["black_image"]),
+        (np.zeros((40, 60, 4), np.uint8) + np.uint8([0, 0, 0, 255]), ["black_image"]),
+        (np.full((40, 60), 40_000, np.uint16), []),
+    ],
+    ids=["12 bits in 16", "ink in the alpha channel", "16 bits"],
+)
+def test_a_labelled_image_that_comes_out_black_is_named(pixels, kinds, tmp_path):
+    write_voc(tmp_path / "a.xml", [("cat", 1, 1, 9, 9)])
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    assert [each.kind for each in datasets.read(tmp_path).problems] == kinds
