@@ -9,7 +9,7 @@ from functools import partial
 
 from configs import limits
 from configs.errors import InputError
-from dataloader import images
+from dataloader import class_names, images, repeated_images
 from dataloader.image_types import UnsupportedImage
 from dataloader.records import DataSet, Object, Problem, Record
 
@@ -35,6 +35,9 @@ def checked(data: DataSet) -> DataSet:
         return [record for record, _ in outcomes if record]
 
     for name, split in data.splits.items():
+        for tidy in (class_names.without_unnamed, repeated_images.merged):
+            split, found = tidy(split)
+            problems += found
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             measure = partial(_with_true_size, decode=decode)
             records = kept((pool.map if decode else map)(measure, split.records))

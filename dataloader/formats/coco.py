@@ -9,9 +9,11 @@ from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, 
 from typing_extensions import TypedDict
 
 from configs.errors import InputError, some_of
+from configs.messages import log
 from configs.task import built_in_fields
-from dataloader import fields, masks, matching
+from dataloader import class_names, fields, masks, matching
 from dataloader.folder import Folder, mentions, one_per_split, read_json
+from dataloader.problems import summarise
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
 _Id = Annotated[Id, BeforeValidator(plain_id)]
@@ -27,7 +29,7 @@ class _Rle(TypedDict):
 @with_config(_LENIENT)
 class _Image(TypedDict):
     id: _Id
-    file_name: NotRequired[str]
+    file_name: NotRequired[str | None]
     path: NotRequired[str | None]  # some tools, and ours, say here where the image lies
     height: NotRequired[int | None]
     width: NotRequired[int | None]
@@ -36,7 +38,7 @@ class _Image(TypedDict):
 @with_config(_LENIENT)
 class _Category(TypedDict):
     id: _Id
-    name: str
+    name: NotRequired[str | None]
 
 
 @with_config(_LENIENT | ConfigDict(extra="allow"))
@@ -68,16 +70,23 @@ def read(folder: Folder) -> DataSet | None:
         content = read_json(path)
         if isinstance(content, dict) and "images" in content and "annotations" in content:
             contents[path] = content
-    splits, problems = {}, []
+    splits, problems = {}, list[Problem]()
     for name, path in one_per_split(list(contents), folder).items():
-        splits[name], found = _split(_complete(contents.pop(path), path), path, folder)
+        coco = _complete(contents.pop(path), path, problems)
+        splits[name], found = _split(coco, path, folder)
         problems += found
     return matching.locate(DataSet("coco", splits, problems), folder) if splits else None
 
 
 def read_truth(path: Path) -> dict[str, Any]:
     """An annotation file as it is, but with its numbers as numbers and its gaps filled."""
-    return _complete(read_json(path), path)
+    problems: list[Problem] = []
+    coco = _complete(read_json(path), path, problems)
+    for each in coco["categories"]:  # its objects are scored, so it needs a name to stand under
+        each["name"] = each["name"] if each["name"].strip() else f"unnamed {each['id']}"
+    for line in summarise(problems):
+        log.warning(line)
+    return coco
 
 
 def relabelled(split: Split, path: Path) -> Split:
@@ -136,7 +145,7 @@ def _typed(kind: Any, content: Any, path: Path, noun: str) -> Any:
         raise InputError(f"{path}: at {where}: {fault['msg']}. {advice}") from None
 
 
-def _complete(content: Any, path: Path) -> dict[str, Any]:
+def _complete(content: Any, path: Path, problems: list[Problem]) -> dict[str, Any]:
     coco: dict[str, Any] = {"annotations": []} | _typed(_File, content, path, "annotation")
     for kind in ("images", "categories"):
         seen = set()
@@ -144,6 +153,8 @@ def _complete(content: Any, path: Path) -> dict[str, Any]:
             if entry["id"] in seen:
                 raise InputError(f"{path}: two {kind} have the id {entry['id']!r}. Renumber one.")
             seen.add(entry["id"])
+    for each in coco["categories"]:
+        each["name"] = each.get("name") or ""
     for each in coco["annotations"]:
         try:
             mask = masks.usable(each.pop("segmentation", None))
@@ -178,9 +189,10 @@ def _objects(coco: dict[str, Any], path: Path) -> tuple[dict[Id, list[Object]], 
 
 def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, list[Problem]]:
     objects, problems = _objects(coco, path)
+    problems += class_names.shared_names(_in_use(coco), path)
     records = []
     for image in coco["images"]:
-        name, stated = image.get("file_name", ""), image.get("path")
+        name, stated = image.get("file_name") or "", image.get("path")
         if stated and not folder.images_dir and (path.parent / stated).is_file():
             name = stated
         size = image.get("height") or 0, image.get("width") or 0
@@ -189,5 +201,10 @@ def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, lis
 
 
 def _category_ids(coco: dict[str, Any]) -> dict[str, Id]:
-    # Roboflow declares an unused parent category, at times under its child's name: the later wins.
-    return {category["name"]: category["id"] for category in coco["categories"]}
+    # Roboflow declares an unused parent category, at times under its child's name.
+    return {each["name"]: each["id"] for each in coco["categories"]} | dict(_in_use(coco))
+
+
+def _in_use(coco: dict[str, Any]) -> list[tuple[str, Id]]:
+    used = {each["category_id"] for each in coco["annotations"]}
+    return [(each["name"], each["id"]) for each in coco["categories"] if each["id"] in used]

@@ -51,12 +51,15 @@ def _record(content: dict[str, Any], path: Path, problems: list[Problem]) -> Rec
 
     groups: dict[object, list[dict[str, Any]]] = {}  # shapes of one label and group are one object
     for index, shape in enumerate(content["shapes"]):
-        if (kind := shape.get("shape_type") or "polygon") in _SHAPE_TYPES:
-            group = shape.get("group_id")
-            groups.setdefault(index if group is None else (shape["label"], group), []).append(shape)
-        else:
+        kind, label = shape.get("shape_type") or "polygon", shape["label"]
+        if kind not in _SHAPE_TYPES:
             problems.append(Problem("unsupported_shape", path, f"{path}: a {kind}"))
-    objects = tuple(_object(shapes, height, width, path) for shapes in groups.values())
+        elif label is None or not str(label).strip():
+            problems.append(Problem("unnamed_object", path, f"{path}: shape {index + 1}, a {kind}"))
+        else:
+            group = shape.get("group_id")
+            groups.setdefault(index if group is None else (label, group), []).append(shape)
+    objects = [_object(shapes, height, width, path) for shapes in groups.values()]
     record = Record.named(path.stem, content["imagePath"], (height, width), objects, path)
     stored = functools.partial(_embedded_image, path) if content.get("imageData") else None
     return replace(record, stored=stored)

@@ -17,9 +17,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from configs.errors import InputError, blaming
-from dataloader import images, masks, tfrecord_index
+from dataloader import class_names, images, masks, tfrecord_index
 from dataloader.folder import Folder, grouped, split_named
-from dataloader.records import DataSet, Id, Object, Record, Split, plain_id
+from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 from dataloader.tfrecord_index import ADVICE
 
 _NAME = re.compile(r"\.(tfrecords?|record)(-\d+-of-\d+)?$|-\d+-of-\d+$", re.IGNORECASE)
@@ -47,8 +47,9 @@ class _Stored:
 
 def read(folder: Folder) -> DataSet | None:
     by_split = grouped((x for x in folder.files() if _NAME.search(x.name)), folder.split_of)
-    splits = {name: _split(list(map(str, files))) for name, files in by_split.items()}
-    return DataSet("tfrecord", splits) if splits else None
+    problems: list[Problem] = []
+    splits = {name: _split(list(map(str, files)), problems) for name, files in by_split.items()}
+    return DataSet("tfrecord", splits, problems) if splits else None
 
 
 def read_pattern(pattern: str) -> DataSet:
@@ -59,7 +60,8 @@ def read_pattern(pattern: str) -> DataSet:
         files = sorted(tf.io.gfile.glob(pattern))
     if not files:
         raise InputError(f"{pattern} matches no file. Check the pattern.")
-    return DataSet("tfrecord", {split_named(pattern.rpartition("/")[2]) or "train": _split(files)})
+    name, problems = split_named(pattern.rpartition("/")[2]) or "train", list[Problem]()
+    return DataSet("tfrecord", {name: _split(files, problems)}, problems)
 
 
 def write(split: Split, prefix: str) -> None:
@@ -81,12 +83,16 @@ def write(split: Split, prefix: str) -> None:
                 out.write(example.SerializeToString())
 
 
-def _split(files: list[str]) -> Split:
+def _split(files: list[str], problems: list[Problem]) -> Split:
     records: list[Record] = []
-    ids: dict[str, Id] = {}
+    in_use: dict[tuple[str, Id], None] = {}  # the classes' names and ids, as they are first met
     for file, offset, length, features in tfrecord_index.entries(files):
         with blaming(file, ADVICE, ValueError, IndexError):
-            records.append(_record(features, _Stored(file, offset, length), ids))
+            records.append(_record(features, _Stored(file, offset, length), in_use))
+    problems += class_names.shared_names(in_use, Path(files[0]))
+    ids: dict[str, Id] = {}
+    for name, id_ in in_use:
+        ids.setdefault(name, id_)
     return Split(records, dict(sorted(ids.items(), key=lambda item: item[1])))
 
 
@@ -99,7 +105,7 @@ def _features_at(file: str, offset: int, length: int) -> Any:
         return tf.train.Example.FromString(stream.read(length)).features.feature
 
 
-def _record(features: Any, stored: _Stored, ids: dict[str, Id]) -> Record:
+def _record(features: Any, stored: _Stored, in_use: dict[tuple[str, Id], None]) -> Record:
     for key in ("image/encoded", "image/height", "image/width"):
         if key not in features:
             raise ValueError(f"the record at byte {stored.offset} has no {key}")
@@ -118,7 +124,7 @@ def _record(features: Any, stored: _Stored, ids: dict[str, Id]) -> Record:
     objects = []
     rows = zip(*columns, strict=True)
     for index, (name, label, (y0, x0, y1, x1), crowd, area) in enumerate(rows):
-        ids.setdefault(name, label)
+        in_use[name, label] = None
         mask = _Stored(stored.file, stored.offset, stored.length, index) if has_masks else None
         box = y0 * height, x0 * width, y1 * height, x1 * width
         objects.append(Object(name, box, bool(crowd), mask, area))

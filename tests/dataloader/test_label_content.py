@@ -1,0 +1,71 @@
+"""Labels that parse, but cannot be what was meant."""
+
+import json
+
+import pytest
+
+import detection
+from dataloader import datasets
+from dataloader.formats import tfrecord
+from tests.dataloader.label_files import kinds, objects, write_annotations, write_labels
+
+BOX, OTHER = {"bbox": [5, 5, 20, 10]}, {"bbox": [30, 20, 20, 10]}
+
+
+def score(truth, results):
+    path = truth.with_name("results.txt")
+    path.write_text(json.dumps([{"image_id": 1, "score": 1} | each for each in results]))
+    return detection.score(truth, path)
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+@pytest.mark.parametrize("format_", ["coco", "labelme", "yolo"])
+def test_an_object_with_no_class_name_is_dropped_and_counted(format_, blank, tmp_path):
+    labels = [[("cat", 5, 5, 25, 15), (blank, 30, 20, 50, 30)]]
+    data = datasets.read(write_labels(format_, tmp_path, labels))
+    assert (kinds(data), [each.name for each in objects(data)]) == (["unnamed_object"], ["cat"])
+    assert list(data.splits["train"].category_ids) == ["cat"]
+
+
+@pytest.mark.parametrize(("format_", "message"), [("voc", "no <name>"), ("csv", "but no class")])
+def test_an_object_with_no_class_name_is_refused_with_its_place(format_, message, tmp_path):
+    with pytest.raises(detection.InputError, match=message):
+        datasets.read(write_labels(format_, tmp_path, [[(" ", 5, 5, 25, 15)]]))
+
+
+@pytest.mark.parametrize("category", [{"id": 2}, {"id": 2, "name": None}])
+def test_a_coco_category_may_lack_its_name(category, tmp_path):
+    categories = [{"id": 1, "name": "cat"}, category]
+    path = write_annotations(tmp_path, [BOX, OTHER | {"category_id": 2}], categories=categories)
+    assert kinds(datasets.read(path)) == ["unnamed_object"]
+    per_class = score(path, [BOX | {"category_id": 1}])["per_class"]
+    assert per_class == pytest.approx({"cat": 1, "unnamed 2": 0})
+
+
+@pytest.mark.parametrize(("second", "expected"), [(2, ["shared_class_name"]), (1, [])])
+def test_two_ids_of_one_name_are_a_problem_if_both_are_used(second, expected, tmp_path):
+    categories = [{"id": 1, "name": "crane"}, {"id": 2, "name": "crane"}]
+    path = write_annotations(
+        tmp_path, [BOX, OTHER | {"category_id": second}], categories=categories
+    )
+    data = datasets.read(path)
+    assert (kinds(data), data.splits["train"].category_ids) == (expected, {"crane": second})
+
+
+def test_tfrecords_with_two_ids_of_one_name_say_so(tmp_path, cache):
+    split = datasets.read(write_annotations(tmp_path / "coco", [BOX])).splits["train"]
+    for id_ in (1, 2):
+        tfrecord.write(type(split)(split.records, {"cat": id_}), f"{tmp_path}/train{id_}")
+    assert kinds(datasets.read(tmp_path, format_="tfrecord")) == ["shared_class_name"]
+
+
+@pytest.mark.parametrize(
+    ("second", "kind", "counts"), [(OTHER, "merged_entries", [2]), (BOX, "repeated_image", [1, 1])]
+)
+def test_one_file_under_two_ids_is_merged_unless_both_agree(second, kind, counts, tmp_path):
+    entries = [{"id": id_, "file_name": "1.png"} for id_ in (1, 2)]
+    data = datasets.read(
+        write_annotations(tmp_path, [BOX, second | {"image_id": 2}], images=entries)
+    )
+    assert kinds(data) == [kind]
+    assert [len(each.objects) for each in data.splits["train"].records] == counts
