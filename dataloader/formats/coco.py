@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NotRequired
+from urllib.parse import unquote
 
 from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
@@ -30,6 +31,7 @@ class _Rle(TypedDict):
 class _Image(TypedDict):
     id: _Id
     file_name: NotRequired[str | None]
+    coco_url: NotRequired[str | None]  # LVIS has only this; it is never fetched
     path: NotRequired[str | None]  # some tools, and ours, say here where the image lies
     height: NotRequired[int | None]
     width: NotRequired[int | None]
@@ -193,6 +195,8 @@ def _split(coco: dict[str, Any], path: Path, folder: Folder) -> tuple[Split, lis
     records = []
     for image in coco["images"]:
         name, stated = image.get("file_name") or "", image.get("path")
+        if not name:  # the URL ends in the image's folder and name, as `train2017/1.jpg`
+            name = "/".join(unquote(image.get("coco_url") or "").partition("?")[0].split("/")[-2:])
         if stated and not folder.images_dir and (path.parent / stated).is_file():
             name = stated
         size = image.get("height") or 0, image.get("width") or 0

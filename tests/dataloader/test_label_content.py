@@ -7,6 +7,7 @@ import pytest
 import detection
 from dataloader import datasets
 from dataloader.formats import tfrecord
+from tests.builders import write_coco
 from tests.dataloader.label_files import kinds, objects, write_annotations, write_labels
 
 BOX, OTHER = {"bbox": [5, 5, 20, 10]}, {"bbox": [30, 20, 20, 10]}
@@ -69,3 +70,10 @@ def test_one_file_under_two_ids_is_merged_unless_both_agree(second, kind, counts
     )
     assert kinds(data) == [kind]
     assert [len(each.objects) for each in data.splits["train"].records] == counts
+
+
+def test_an_image_may_be_named_by_its_url_alone(tmp_path):
+    entry = {"id": 1, "coco_url": "http://example.invalid/train2017/1.png"}
+    write_coco(tmp_path / "lvis.json", [[BOX["bbox"]]], tmp_path / "train2017", images=[entry])
+    data = datasets.read(tmp_path)
+    assert (kinds(data), len(objects(data))) == ([], 1)
