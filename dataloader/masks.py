@@ -11,6 +11,10 @@ from dataloader import affine
 from dataloader.records import Segmentation
 
 
+class BrokenRuns(ValueError):
+    """An RLE mask that does not cover its image exactly. Decoding it is not safe."""
+
+
 def usable(segmentation: Any) -> Segmentation | None:
     """The segmentation without polygons of under three points; None if nothing is left."""
     if not segmentation:
@@ -19,14 +23,34 @@ def usable(segmentation: Any) -> Segmentation | None:
         (height, width), counts = segmentation["size"], segmentation["counts"]
         if min(height, width) < 1 or height * width > limits.IMAGE_PIXELS:
             raise ValueError(f"a mask of {width} x {height} is empty, or past the limit on pixels")
-        if isinstance(counts, list) and (sum(counts) != height * width or min(counts) < 0):
-            raise ValueError("a mask's counts do not add up to its size")
+        runs = counts if isinstance(counts, list) else _runs(counts)
+        if sum(runs) != height * width or min(runs) < 0:
+            raise BrokenRuns("a mask's counts do not add up to its size")
         return {"size": [height, width], "counts": counts}
     polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
     polygons = [each[: len(each) // 2 * 2] for each in polygons if len(each) >= 6]
     if not all(max(max(each), -min(each)) <= limits.POLYGON_COORDINATE for each in polygons):
         raise ValueError(f"a polygon reaches past the limit of {limits.POLYGON_COORDINATE} pixels")
     return polygons or None
+
+
+def _runs(counts: str | bytes) -> list[int]:
+    """The run lengths in compressed RLE, or none where it is malformed.
+
+    A character holds five bits of a signed number, lowest first, and a sixth if more follow. From
+    the fourth on, a number is the difference from the run two before it.
+    """
+    text = counts.encode(errors="replace") if isinstance(counts, str) else counts
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - ord("0")
+    if not len(codes) or (codes >> 6).any() or codes[-1] >= 32:
+        return []
+    is_last = codes < 32
+    starts = np.flatnonzero(np.concatenate([[True], is_last[:-1]]))
+    places = np.arange(len(codes)) - starts[is_last.cumsum() - is_last]
+    digits = (codes & 31) - 32 * (codes >> 4 == 1)  # the last character carries the sign
+    runs = np.add.reduceat(digits << 5 * places, starts)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs.tolist() if places.max() < 7 else []
 
 
 def encoded(mask: Segmentation, height: int, width: int) -> Any:

@@ -58,6 +58,7 @@ KINDS = {
         "Correct or delete them.", "object"),
     "swapped_corners": Kind("Boxes with swapped corners put right", "Correct them."),
     "box_past_edge": Kind("Boxes clipped to the image", "Correct them."),
+    "broken_mask": Kind("Masks dropped whose runs do not add up to their size", _EXPORT_AGAIN),
     "missing_mask": Kind("Objects with a box but no mask", "Outline them, to train masks on them."),
     "unsupported_shape": Kind("Points and lines dropped", "Draw boxes or polygons.", "object"),
     "duplicate_box": Kind("Boxes that repeat another of their class", "Delete them."),

@@ -160,6 +160,9 @@ def _complete(content: Any, path: Path, problems: list[Problem]) -> dict[str, An
     for each in coco["annotations"]:
         try:
             mask = masks.usable(each.pop("segmentation", None))
+        except masks.BrokenRuns:
+            mask = None
+            problems.append(Problem("broken_mask", path, f"{path}, image {each['image_id']}"))
         except ValueError as error:
             raise InputError(f"{path}, image {each['image_id']}: {error}. Correct it.") from None
         if mask:

@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
+from pycocotools import mask as rle
 
 import detection
-from dataloader import datasets
+from dataloader import datasets, masks
 from dataloader.formats import tfrecord
 from tests.builders import write_coco
 from tests.dataloader.label_files import kinds, objects, write_annotations, write_labels
@@ -77,3 +79,25 @@ def test_an_image_may_be_named_by_its_url_alone(tmp_path):
     write_coco(tmp_path / "lvis.json", [[BOX["bbox"]]], tmp_path / "train2017", images=[entry])
     data = datasets.read(tmp_path)
     assert (kinds(data), len(objects(data))) == ([], 1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_compressed_rle_is_usable_at_its_own_size_only(seed):
+    rng = np.random.default_rng(seed)
+    pixels = rng.random((300, 200)) < [0, 1, 0.5, 0.001, 0.999][seed % 5]
+    counts = rle.encode(np.asfortranarray(pixels, np.uint8))["counts"].decode()
+    assert masks.usable({"size": [300, 200], "counts": counts})
+    for size in ([300, 199], [301, 200]):
+        with pytest.raises(masks.BrokenRuns):
+            masks.usable({"size": size, "counts": counts})
+
+
+@pytest.mark.parametrize("counts", ["Pa1PPP3PPP3", "", "é~", "P", [5, 5], [2500, -100]])
+def test_a_broken_mask_is_dropped_in_labels_and_refused_in_results(counts, tmp_path, caplog):
+    broken = BOX | {"segmentation": {"size": [40, 60], "counts": counts}}
+    data = datasets.read(path := write_annotations(tmp_path, [broken]))
+    assert (kinds(data), objects(data)[0].mask) == (["broken_mask"], None)
+    assert score(path, [BOX | {"category_id": 1}])["AP"] == pytest.approx(1)
+    assert "Masks dropped whose runs do not add up" in caplog.text
+    with pytest.raises(detection.InputError, match="do not add up"):
+        score(path, [broken | {"category_id": 1}])
