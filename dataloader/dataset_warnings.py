@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 
 from dataloader import statistics
@@ -12,20 +13,34 @@ from dataloader.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
 _TOO_SMALL = 3  # pixels across, in the model's input
+_TOO_THIN = 2  # pixels on the shorter side, however long the other is
 
 
 def across_splits(data: DataSet) -> list[Problem]:
-    checks = _duplicate_boxes, _absent_classes, _similar_classes, _shared_images
-    return [problem for check in checks for problem in check(data)]
+    checks = (
+        *(_no_objects, _duplicate_boxes),
+        *(_absent_classes, _similar_classes, _shared_images),
+    )
+    problems = [problem for check in checks for problem in check(data)]
+    return problems
 
 
 def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
     paths = (record.path for record in split.records for _ in record.objects)
+    sides = statistics.box_sides(split, size)
+    small = (sides.prod(axis=1) < _TOO_SMALL**2) | (sides.min(axis=1) < _TOO_THIN)
+    at = f"pixels at {size[1]} x {size[0]}"
     return [
-        Problem("small_object", path, f"{path}: {side:.1f} pixels across at {size[1]} x {size[0]}")
-        for path, side in zip(paths, statistics.object_sides(split, size), strict=True)
-        if side < _TOO_SMALL
+        Problem("small_object", path, f"{path}: {width:.1f} x {height:.1f} {at}")
+        for path, (height, width) in zip(compress(paths, small), sides[small], strict=True)
     ]
+
+
+def _no_objects(data: DataSet) -> Iterator[Problem]:
+    for name, split in data.splits.items():
+        if split.records and not any(record.objects for record in split.records):
+            file, count = split.records[0].label_file, len(split.records)
+            yield Problem("no_objects", file, f"{file}: none in the {count} images of {name}")
 
 
 def _duplicate_boxes(data: DataSet) -> Iterator[Problem]:

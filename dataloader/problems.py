@@ -64,6 +64,8 @@ KINDS = {
     "duplicate_box": Kind("Boxes that repeat another of their class", "Delete them."),
     "image_in_two_splits": Kind("Images that are in two splits",
         "Keep each in one, or the metrics will flatter the model."),
+    "no_objects": Kind("Splits with no objects",
+        "Label their images, or see that their labels are found.", is_fault=False),
     "shared_class_name": Kind("Classes merged that have several ids and one name",
         "If they are different classes, give each its own name.", is_fault=False),
     "similar_classes": Kind("Classes whose names differ only in case or spacing",

@@ -18,12 +18,22 @@ def image_sizes(split: Split) -> np.ndarray:
 
 def object_sides(split: Split, size: tuple[int, int] | np.ndarray | None = None) -> np.ndarray:
     """The root of each box's area; with `size`, once its image is fitted into that."""
+    return np.sqrt(box_sides(split).prod(axis=1)) * _scales(split, size)
+
+
+def box_sides(split: Split, size: tuple[int, int] | np.ndarray | None = None) -> np.ndarray:
+    """[objects, 2], height and width; with `size`, once the image is fitted into that."""
     boxes = (each.box for record in split.records for each in record.objects)
-    sides = np.sqrt([(y1 - y0) * (x1 - x0) for y0, x0, y1, x1 in boxes])
+    sides = np.array([(y1 - y0, x1 - x0) for y0, x0, y1, x1 in boxes], float).reshape(-1, 2)
+    return sides * _scales(split, size)[:, None]
+
+
+def _scales(split: Split, size: tuple[int, int] | np.ndarray | None) -> np.ndarray:
+    """For each object, the factor that fits its image into `size`."""
     if size is None:
-        return sides
+        return np.ones(1)
     scales = (size / image_sizes(split)).min(axis=1)
-    return sides * np.repeat(scales, [len(record.objects) for record in split.records])
+    return np.repeat(scales, [len(record.objects) for record in split.records])
 
 
 def input_size(split: Split) -> tuple[int, int]:

@@ -130,7 +130,8 @@ def test_yolo_images_without_labels_are_background_and_keep_to_their_split(tmp_p
     data = datasets.read(tmp_path / "data.yaml")
     assert labels(data) == {"train": {"a": [("b", BOX)], "empty": []}, "val": {"a": []}}
     assert [(each.kind, each.file.name) for each in data.problems] == [
-        ("missing_image", "gone.txt")
+        ("missing_image", "gone.txt"),
+        ("no_objects", "data.yaml"),
     ]
     assert data.splits["train"].category_ids == {"z": 0, "b": 1}
 
@@ -194,7 +195,7 @@ def test_a_list_of_classes_beside_other_labels_is_no_second_format(tmp_path):
 
 def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_path):
     for split in ("train", "val"):
-        write_coco(tmp_path / f"{split}.json", [[], []], tmp_path / split)
+        write_coco(tmp_path / f"{split}.json", [[[1, 1, 9, 9]], []], tmp_path / split)
     (tmp_path / "val/2.png").unlink()
     assert [each.kind for each in datasets.read(tmp_path).problems] == ["missing_image"]
 

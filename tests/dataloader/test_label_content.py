@@ -7,7 +7,7 @@ import pytest
 from pycocotools import mask as rle
 
 import detection
-from dataloader import datasets, masks
+from dataloader import dataset_warnings, datasets, masks
 from dataloader.formats import tfrecord
 from tests.builders import write_coco
 from tests.dataloader.label_files import kinds, objects, write_annotations, write_labels
@@ -19,6 +19,11 @@ def score(truth, results):
     path = truth.with_name("results.txt")
     path.write_text(json.dumps([{"image_id": 1, "score": 1} | each for each in results]))
     return detection.score(truth, path)
+
+
+@pytest.mark.parametrize("format_", ["coco", "voc", "labelme", "yolo"])
+def test_a_split_with_no_objects_is_named(format_, tmp_path):
+    assert kinds(datasets.read(write_labels(format_, tmp_path, [[], []]))) == ["no_objects"]
 
 
 @pytest.mark.parametrize("blank", ["", " "])
@@ -79,6 +84,12 @@ def test_an_image_may_be_named_by_its_url_alone(tmp_path):
     write_coco(tmp_path / "lvis.json", [[BOX["bbox"]]], tmp_path / "train2017", images=[entry])
     data = datasets.read(tmp_path)
     assert (kinds(data), len(objects(data))) == ([], 1)
+
+
+@pytest.mark.parametrize(("height", "count"), [(0.5, 1), (1.0, 0)])
+def test_a_long_object_is_small_if_it_is_under_two_pixels_thick(height, count, tmp_path):
+    data = datasets.read(write_annotations(tmp_path, [{"bbox": [2, 5, 55, height]}]))
+    assert len(dataset_warnings.too_small(data.splits["train"], (80, 120))) == count
 
 
 @pytest.mark.parametrize("seed", range(10))
