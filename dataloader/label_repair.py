@@ -9,7 +9,7 @@ from functools import partial
 
 from configs import limits
 from configs.errors import InputError
-from dataloader import class_names, images, repeated_images
+from dataloader import box_layouts, class_names, images, repeated_images
 from dataloader.image_types import UnsupportedImage
 from dataloader.records import DataSet, Object, Problem, Record
 
@@ -38,9 +38,13 @@ def checked(data: DataSet) -> DataSet:
         for tidy in (class_names.without_unnamed, repeated_images.merged):
             split, found = tidy(split)
             problems += found
+        box_layouts.refuse_fractions(split.records, name)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             measure = partial(_with_true_size, decode=decode)
             records = kept((pool.map if decode else map)(measure, split.records))
+        # The labels of resized images are in pixels of the size that they state.
+        stated = {each.path: each for each in split.records if each.height and each.width}
+        problems += box_layouts.misread([stated.get(each.path, each) for each in records], name)
         has_masks = any(each.mask for record in records for each in record.objects)
         splits[name] = split.with_records(kept(_with_sound_boxes(x, has_masks) for x in records))
     return replace(data, splits=splits, problems=problems)
@@ -88,6 +92,8 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
 
 def _with_sound_boxes(record: Record, has_masks: bool) -> _Result:
     problem, size = partial(_problem, record), (record.height, record.width)
+    if record.objects and box_layouts.is_in_fractions(record):
+        return None, [problem("fractional_boxes", f"all its boxes in {record.label_file}")]
     objects, problems = [], []
     for each in record.objects:
         if isinstance(each.mask, dict) and tuple(each.mask["size"]) != size:

@@ -19,6 +19,7 @@ class Kind(NamedTuple):
     remedy: str
     costs: Literal["image", "object"] | None = None
     is_fault: bool = True  # if not, `input.strict` lets it pass
+    stops: bool = False  # whether one problem of this kind is enough to refuse the data
 
 
 KINDS = {
@@ -41,6 +42,12 @@ KINDS = {
     "rotated_image": Kind("Images skipped whose labels contradict their EXIF rotation",
         "Strip the EXIF orientation, or label them as displayed.", "image"),
     "mask_size": Kind("Images skipped whose masks have another size", _EXPORT_AGAIN, "image"),
+    "fractional_boxes": Kind("Images skipped whose boxes are in fractions, not pixels",
+        "Multiply them by the image's width and height.", "image"),
+    "wrong_box_layout": Kind("Splits whose boxes are in the wrong layout",
+        "Convert the boxes to the format's own layout.", stops=True),
+    "suspect_box_layout": Kind("Splits whose boxes seem to be in the wrong layout",
+        "Look at them with `inspect --show`, and convert them if so.", is_fault=False),
     "merged_entries": Kind("Images whose several entries were merged into one",
         "List each image once, with all its objects."),
     "repeated_image": Kind("Images listed several times in a split",
@@ -87,6 +94,8 @@ def summarise(problems: Iterable[Problem]) -> list[str]:
 
 def report(data: DataSet, strict: bool) -> None:
     """Warns of the data's problems, or refuses it where they are many or `strict` is set."""
+    if fatal := [problem for problem in data.problems if KINDS[problem.kind].stops]:
+        raise InputError(f"{fatal[0].message}. {KINDS[fatal[0].kind].remedy}")
     records = [record for split in data.splits.values() for record in split.records]
     kept = {"image": len(records), "object": sum(len(record.objects) for record in records)}
     for unit, count in kept.items():

@@ -89,11 +89,22 @@ def _split(files: list[str], problems: list[Problem]) -> Split:
     for file, offset, length, features in tfrecord_index.entries(files):
         with blaming(file, ADVICE, ValueError, IndexError):
             records.append(_record(features, _Stored(file, offset, length), in_use))
+    _refuse_pixels(records)
     problems += class_names.shared_names(in_use, Path(files[0]))
     ids: dict[str, Id] = {}
     for name, id_ in in_use:
         ids.setdefault(name, id_)
     return Split(records, dict(sorted(ids.items(), key=lambda item: item[1])))
+
+
+def _refuse_pixels(records: list[Record]) -> None:
+    labelled = [each for each in records if each.objects and each.height and each.width]
+    far = [x for x in labelled if max(x.objects[0].box) > 2 * max(x.height, x.width)]
+    if 2 * len(far) > len(labelled):
+        raise InputError(
+            f"{far[0].label_file}: the boxes are in pixels, not in fractions of the image, in "
+            f"{len(far)} of {len(labelled)} labelled records. Divide them by the image's size."
+        )
 
 
 @functools.lru_cache(maxsize=64)  # an image's masks are asked for right after it
