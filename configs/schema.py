@@ -86,6 +86,9 @@ class Input(Section):
     skip_crowd_during_training: bool = setting(
         True, "Ignore crowd regions in training; false treats them as ordinary objects."
     )
+    crowds_as_objects: bool = setting(
+        False, "Read crowds and `difficult` objects as ordinary ones, in training and evaluation."
+    )
     match_threshold: Fraction = setting(0.5, "The lowest IoU of a positive anchor.")
     unmatched_threshold: Fraction = setting(0.5, "Anchors below this IoU are negative.")
     strict: bool = setting(False, "Refuse faulty images and labels instead of skipping them.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 
-from dataloader import statistics
+from dataloader import crowds, statistics
 from dataloader.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
@@ -18,7 +18,7 @@ _TOO_THIN = 2  # pixels on the shorter side, however long the other is
 
 def across_splits(data: DataSet) -> list[Problem]:
     checks = (
-        *(_no_objects, _duplicate_boxes),
+        *(_no_objects, crowds.too_many, _duplicate_boxes),
         *(_absent_classes, _similar_classes, _shared_images),
     )
     problems = [problem for check in checks for problem in check(data)]

@@ -12,6 +12,9 @@ from dataloader.records import DataSet, Problem
 LARGE_SHARE = 0.25
 A_FEW = 3
 _EXPORT_AGAIN = "Export the labels again."
+CROWDS_REMEDY = (
+    "If they are single objects, as CVAT's brush masks are, set input.crowds_as_objects=true."
+)
 
 
 class Kind(NamedTuple):
@@ -73,6 +76,10 @@ KINDS = {
         "Keep each in one, or the metrics will flatter the model."),
     "no_objects": Kind("Splits with no objects",
         "Label their images, or see that their labels are found.", is_fault=False),
+    "all_crowds": Kind("Splits with nothing but crowds, which are neither learnt nor scored",
+        CROWDS_REMEDY, is_fault=False),
+    "many_crowds": Kind("Splits or classes mostly of crowds, which are neither learnt nor scored",
+        CROWDS_REMEDY, is_fault=False),
     "shared_class_name": Kind("Classes merged that have several ids and one name",
         "If they are different classes, give each its own name.", is_fault=False),
     "similar_classes": Kind("Classes whose names differ only in case or spacing",

@@ -103,9 +103,10 @@ def run_eval(args: Namespace) -> None:
     exported = stored = None
     if format_ := format_of(args.model):
         exported = Exported(Path(args.model), format_, args.trust)
-        mark = exported.trained_on
+        mark, as_objects = exported.trained_on, exported.crowds_as_objects
     else:
         mark = held_out.mark_of(stored := published.require(args.model))
+        as_objects = stored.settings().get("input", {}).get("crowds_as_objects", False)
     if stored and not stored.manifest.task:
         from detection.data.sources import evaluate_on_own_examples
 
@@ -114,7 +115,8 @@ def run_eval(args: Namespace) -> None:
     elif not args.data:
         raise InputError("Give the labelled images to evaluate on, with --data.")
     else:
-        data = splits.open_data(args.data, Data(images=args.images, format=args.format))
+        where = Data(images=args.images, format=args.format)
+        data = splits.open_data(args.data, where, crowds_as_objects=as_objects)
         writer = claimed(itertools.chain([Path(args.data)], splits.files_of(data)))
         split = splits.to_score(data, args.data, args.split, mark)
         evaluation = (exported or _detector(args)).evaluate(split)

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from configs.schema import Params
-from dataloader import dataset_warnings, datasets, problems, statistics
+from dataloader import crowds, dataset_warnings, datasets, problems, statistics
 from dataloader.records import DataSet, Split
 
 
 def open_data(path: str, params: Params) -> DataSet:
     """With the problems that training by `params` would meet."""
     data = datasets.read(path, params.data.images, params.data.format)
+    data = crowds.as_objects(data) if params.input.crowds_as_objects else data
     if split := next((each for name, each in in_order(data) if each.records), None):
         size = params.input.output_size
         size = statistics.input_size(split) if size == "auto" else size

@@ -12,7 +12,7 @@ from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Data, Params, is_url
 from configs.task import Task
-from dataloader import datasets, fields, problems, statistics
+from dataloader import crowds, datasets, fields, problems, statistics
 from dataloader.folder import split_named
 from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
@@ -42,8 +42,11 @@ class Splits:
         return {name: held_out.fingerprint(split) for name, split in named.items()}
 
 
-def open_data(path: str | Path, where: Data, strict: bool = False) -> DataSet:
+def open_data(
+    path: str | Path, where: Data, strict: bool = False, crowds_as_objects: bool = False
+) -> DataSet:
     data = datasets.read(path, where.images, where.format)
+    data = crowds.as_objects(data) if crowds_as_objects else data
     problems.report(data, strict)
     return data
 
@@ -67,11 +70,11 @@ def for_evaluation(data: DataSet, path: object, name: str | None = None) -> Spli
 def read(params: Params, path: str | Path, task: Task) -> Splits:
     """Reads the splits, and checks that they have labels for the task's fields."""
     where, strict = params.data, params.input.strict
-    data = open_data(path, where, strict)
+    data = open_data(path, where, strict, params.input.crowds_as_objects)
     train, val = _train_and_val(data, path)
 
     def apart(other: str) -> Split:
-        more = open_data(other, where, strict)
+        more = open_data(other, where, strict, params.input.crowds_as_objects)
         data.problems.extend(more.problems)
         return for_evaluation(more, other)
 
@@ -84,7 +87,7 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
         tenth = val
         log.info("No validation data: %d of the training images are held out.", len(val.records))
     if params.eval.val_json_file:
-        val = _relabelled(val, params.eval.val_json_file)
+        val = _relabelled(val, params.eval.val_json_file, params.input.crowds_as_objects)
         train = classes.named_after(train, val.category_ids)
     if taken := where.more_val.keys() & {"train", "val", "train_sample"}:
         raise InputError(f"data.more_val: the name '{taken.pop()}' is taken. Choose another.")
@@ -118,10 +121,10 @@ def validation(params: Params) -> Split:
     """The validation data alone."""
     where = params.data
     path = str(where.val_path or where.path)
-    data = open_data(path, where, params.input.strict)
+    data = open_data(path, where, params.input.strict, params.input.crowds_as_objects)
     split = (not where.val_path and _tenth(data, path, params.seed)) or for_evaluation(data, path)
     if params.eval.val_json_file:
-        split = _relabelled(split, params.eval.val_json_file)
+        split = _relabelled(split, params.eval.val_json_file, params.input.crowds_as_objects)
     return split.sample(params.eval.eval_samples)
 
 
@@ -142,7 +145,7 @@ def _require_objects_to_learn(train: Split, skip_crowds: bool, path: object) -> 
         raise InputError(
             f"{path} has nothing to train on: all {train.class_counts().total()} training objects "
             "are marked as crowds or as difficult, and those are ignored. If they are single "
-            "objects, set input.skip_crowd_during_training=false."
+            "objects, set input.crowds_as_objects=true."
         )
 
 
@@ -151,7 +154,7 @@ def _nothing_to_score(whole: Split, sample: Split, kept: Split) -> str | None:
     if _has_ordinary_objects(kept):
         return None
     if kept.class_counts():
-        return "all its objects are marked as crowds or as difficult. Label some single objects."
+        return f"all its objects are marked as crowds or as difficult. {problems.CROWDS_REMEDY}"
     if present := sample.class_counts():
         return f"input.classes leaves out all its classes, {some_of(present)}. Add one of them."
     if whole.class_counts():
@@ -178,11 +181,12 @@ def _train_and_val(data: DataSet, path: object) -> tuple[Split, Split | None]:
     return train, found.get("val")
 
 
-def _relabelled(split: Split, json_file: str) -> Split:
-    if not is_url(json_file):
-        return coco.relabelled(split, Path(json_file))
+def _relabelled(split: Split, json_file: str, crowds_as_objects: bool) -> Split:
+    if is_url(json_file):
+        from detection.storage import buckets
 
-    from detection.storage import buckets
-
-    with tempfile.TemporaryDirectory() as scratch:
-        return coco.relabelled(split, buckets.fetch(json_file, Path(scratch)))
+        with tempfile.TemporaryDirectory() as scratch:
+            split = coco.relabelled(split, buckets.fetch(json_file, Path(scratch)))
+    else:
+        split = coco.relabelled(split, Path(json_file))
+    return crowds.split_as_objects(split) if crowds_as_objects else split

@@ -70,6 +70,7 @@ def export(
             log.warning("Not all category ids are numbers, so `classes` counts from 1 instead.")
         classes = manifest.as_dict() | {
             "renames": params.input.renames,
+            "crowds_as_objects": params.input.crowds_as_objects,
             "input_size": params.input.size,
             **{name: name in task.fields for name in built_in_fields(fields.__name__)[1:]},
             "trained_on": held_out.mark_of(stored),

@@ -31,6 +31,7 @@ class Exported(Detector):
             stored = json.loads(classes)
             manifest = Manifest.from_dict(stored, path)
             self.trained_on: dict[str, Any] = stored["trained_on"]
+            self.crowds_as_objects = stored.get("crowds_as_objects", False)
             super().__init__(manifest, stored["renames"], tuple(stored["input_size"]))
         self._task = manifest.task or Task()
         settings.require_trust([*filter(user_code.would_run, self._task.fields)], path, trust)

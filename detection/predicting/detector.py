@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from configs.errors import InputError, some_of
 from configs.messages import log
-from dataloader import datasets, images
+from dataloader import crowds, datasets, images
 from dataloader.folder import files_under, image_files
 from dataloader.records import Split
 from detection import terminal
@@ -33,6 +33,7 @@ U = TypeVar("U")
 
 class Detector(abc.ABC):
     batch_size = 1
+    crowds_as_objects = False
 
     def __init__(
         self, manifest: Manifest, renames: dict[str, str], input_size: tuple[int, int]
@@ -123,6 +124,7 @@ class Detector(abc.ABC):
             )
         if unknown:
             log.warning("The model does not know, and is not scored on: %s", some_of(unknown, 10))
+        split = crowds.split_as_objects(split) if self.crowds_as_objects else split
         return datasets.with_classes(split, self._renames)
 
 

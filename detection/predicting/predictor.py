@@ -33,6 +33,7 @@ class Predictor(Detector):
         settings = model.params.input
         super().__init__(manifest, settings.renames, settings.size)
         self.model, self.params, self.task = model, model.params, task_of(model)
+        self.crowds_as_objects = settings.crowds_as_objects
         self.batch_size = model.params.eval.batch_size
         any_image = tf.TensorSpec([None, None, self.task.image.channels], self.task.image.dtype)
         self._fit = tf.function(lambda x: resize.fit(x, settings), [any_image], autograph=False)

@@ -91,7 +91,7 @@ def test_voc_follows_its_lists_and_the_real_files(tmp_path):
         "b.jpg",
         [("dog", True)],
     )
-    assert set(kinds(data)) == {"absent_class"}
+    assert set(kinds(data)) == {"absent_class", "all_crowds"}
 
 
 def test_faulty_boxes_are_mended_or_dropped_and_reported_once(tmp_path, caplog):

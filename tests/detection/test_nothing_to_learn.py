@@ -25,7 +25,7 @@ def write(folder, train, val):
     [
         ([], "auto", "no objects to train on"),
         ([DOG], "[cat]", "check input.classes"),
-        ([CROWD], "auto", "skip_crowd_during_training=false"),
+        ([CROWD], "auto", "input.crowds_as_objects=true"),
         ([CROWD, DOG], "[cat]", "all 1 training objects are marked as crowds"),
     ],
 )
