@@ -1,10 +1,10 @@
 """Crowds and ignored regions, which are neither to be found nor an error to find."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from dataloader.records import DataSet, Problem, Record, Split
+from dataloader.records import DataSet, Object, Problem, Record, Split
 
 _ENOUGH = 5  # a class with fewer objects may well have only crowds by chance
 
@@ -41,3 +41,11 @@ def split_as_objects(split: Split) -> Split:
         return replace(record, objects=tuple(objects))
 
     return split.with_records([plain(record) for record in split.records])
+
+
+def with_ignored(record: Record, names: Iterable[str]) -> tuple[Object, ...]:
+    """The record's objects, and then each ignored region as a crowd of each of these classes."""
+    if not record.ignored:
+        return record.objects
+    crowds = (replace(each, name=name, crowd=True) for name in names for each in record.ignored)
+    return (*record.objects, *crowds)

@@ -106,7 +106,8 @@ def _with_sound_boxes(record: Record, has_masks: bool) -> _Result:
             problems.append(problem(fault, f"{each.name} at ({x0:g}, {y0:g}, {x1:g}, {y1:g})"))
         if sound:
             objects.append(sound)
-    return replace(record, objects=tuple(objects)), problems
+    ignored = tuple(region for each in record.ignored if (region := _sound(each, *size)[0]))
+    return replace(record, objects=tuple(objects), ignored=ignored), problems
 
 
 def _sound(each: Object, height: int, width: int) -> tuple[Object | None, str | None]:

@@ -61,6 +61,7 @@ class Record:
     label_file: Path
     stored: Stored | None = None  # where the image is no file of its own, and `path` only a name
     written: str = field(default="", compare=False)  # what the labels call the image
+    ignored: tuple[Object, ...] = ()  # regions that are a crowd of every class
 
     @classmethod
     def named(

@@ -28,4 +28,5 @@ def merged(split: Split) -> tuple[Split, list[Problem]]:
 
 def _union(entries: list[Record]) -> Record:
     objects = {(each.name, each.box): each for entry in entries for each in entry.objects}
-    return replace(entries[0], objects=tuple(objects.values()))
+    ignored = tuple(each for entry in entries for each in entry.ignored)
+    return replace(entries[0], objects=tuple(objects.values()), ignored=ignored)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
 from configs.task import Task
-from dataloader import affine, fields, images, problems
+from dataloader import affine, crowds, fields, images, problems
 from dataloader.fields import boxes
 from dataloader.records import Record, Split
 
@@ -89,10 +90,13 @@ class Scenes:
         return scene
 
     def _decode(self, record: Record, image: np.ndarray) -> Scene:
+        skip = self._params.input.skip_crowd_during_training
+        flags = [each.crowd and skip for each in record.objects] + [True] * len(record.ignored)
+        # In training, a crowd of one class is ignored for all of them.
+        record = replace(record, objects=crowds.with_ignored(record, islice(self._classes, 1)))
         classes = np.array([self._classes[each.name] for each in record.objects], np.int32)
-        crowd = np.array([each.crowd for each in record.objects], bool)
         values = {key: fields.of(key).load(record, self._params) for key in self._task.fields}
-        return Scene(image, classes, crowd & self._params.input.skip_crowd_during_training, values)
+        return Scene(image, classes, np.array(flags, bool), values)
 
     def _note_unreadable(self, row: int, error: InputError) -> None:
         """An image that fails only now is replaced by a blank one, so that no other moves."""

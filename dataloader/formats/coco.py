@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.task import built_in_fields
-from dataloader import class_names, fields, masks, matching
+from dataloader import class_names, crowds, fields, masks, matching
 from dataloader.folder import Folder, mentions, one_per_split, read_json
 from dataloader.problems import summarise
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
@@ -110,7 +110,7 @@ def to_coco(split: Split, references: Sequence[str] | None = None) -> dict[str, 
     written = [fields.of(each) for each in references or built_in_fields(fields.__name__)]
     annotations: list[dict[str, Any]] = []
     for record in split.records:
-        for each in record.objects:
+        for each in crowds.with_ignored(record, split.category_ids):
             labels = ((field.coco_key, field.label(each)) for field in written)
             annotations.append({
                 "id": len(annotations) + 1,

@@ -16,6 +16,7 @@ from dataloader.folder import Folder, mentions, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
 _SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask")
+_IGNORE = "__ignore__"
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 
 
@@ -59,10 +60,11 @@ def _record(content: dict[str, Any], path: Path, problems: list[Problem]) -> Rec
         else:
             group = shape.get("group_id")
             groups.setdefault(index if group is None else (label, group), []).append(shape)
-    objects = [_object(shapes, height, width, path) for shapes in groups.values()]
+    drawn = [_object(shapes, height, width, path) for shapes in groups.values()]
+    objects = [each for each in drawn if each.name != _IGNORE]
     record = Record.named(path.stem, content["imagePath"], (height, width), objects, path)
     stored = functools.partial(_embedded_image, path) if content.get("imageData") else None
-    return replace(record, stored=stored)
+    return replace(record, stored=stored, ignored=tuple(x for x in drawn if x.name == _IGNORE))
 
 
 def _embedded_image(path: Path) -> np.ndarray:

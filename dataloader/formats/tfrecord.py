@@ -8,7 +8,7 @@ TensorFlow is imported only once such files are met.
 import functools
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from configs.errors import InputError, blaming
-from dataloader import class_names, images, masks, tfrecord_index
+from dataloader import class_names, crowds, images, masks, tfrecord_index
 from dataloader.folder import Folder, grouped, split_named
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 from dataloader.tfrecord_index import ADVICE
@@ -146,6 +146,7 @@ def _record(features: Any, stored: _Stored, in_use: dict[tuple[str, Id], None]) 
 
 
 def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, Any]]:
+    record = replace(record, objects=crowds.with_ignored(record, labels))
     objects, size = record.objects, (record.height, record.width)
     boxes = record.boxes / np.tile(size, 2)
     features = {

@@ -78,7 +78,7 @@ def from_data(params: Params, train: Split) -> Values:
     coarsest = math.ceil(math.log2(large / 2 / anchor))
     choose("architecture.max_level", int(np.clip(coarsest, max(4, finest), 7)))
     choose("architecture.num_classes", params.num_classes)
-    busiest = max(len(record.objects) for record in train.records)
+    busiest = max(len(record.objects) + len(record.ignored) for record in train.records)
     # Assignment's time and memory grow with the limit, so crowded images go without mosaics.
     for_mosaics = min(4 * busiest, 100) if params.input.aug_mosaic else 0
     choose("input.max_num_instances", max(busiest, for_mosaics))

@@ -6,9 +6,11 @@ import pytest
 
 import detection
 from dataloader import datasets
+from dataloader.formats import coco
+from dataloader.scenes import Scenes
 from detection import cli
-from tests.builders import small, write_image, write_voc
-from tests.dataloader.label_files import kinds, write_annotations
+from tests.builders import resolved, small, write_image, write_voc
+from tests.dataloader.label_files import kinds, shape, write_annotations, write_labelme
 
 SETTING = "input.crowds_as_objects=true"
 
@@ -64,3 +66,22 @@ def test_the_setting_follows_a_model_into_eval_and_report(difficult, tmp_path, c
     assert cli.main(["report", str(run.model_dir)]) == 0
     assert "nothing but crowds" not in caplog.text + (run.model_dir / "report.html").read_text()
     assert "does without the data" not in caplog.text
+
+
+def test_labelmes_ignored_region_is_no_class_no_background_and_no_error(tmp_path):
+    shapes = [shape("a", [[2, 2], [20, 20]]), shape("__ignore__", [[30, 5], [58, 38]])]
+    write_labelme(write_image(tmp_path / "data/x.png"), shapes)
+    data = datasets.read(tmp_path / "data")
+    split = data.splits["train"]
+    assert (kinds(data), split.class_counts(), list(split.category_ids)) == ([], {"a": 1}, ["a"])
+
+    params = resolved("retinanet.yaml", "input.skip_crowd_during_training=false")
+    scene = Scenes(split, params, detection.Task(), 0)[0]
+    assert scene.crowd.tolist() == [False, True]
+    assert scene.fields["boxes"][1].tolist() == [5, 30, 38, 58]
+
+    truth, results = tmp_path / "truth.json", tmp_path / "results.json"
+    truth.write_text(json.dumps(coco.to_coco(split)))
+    found = [{"bbox": [35, 10, 10, 10], "score": 0.9}, {"bbox": [2, 2, 18, 18], "score": 0.5}]
+    results.write_text(json.dumps([{"image_id": "x", "category_id": 1} | x for x in found]))
+    assert detection.score(truth, results)["AP"] == pytest.approx(1)
