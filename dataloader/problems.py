@@ -51,6 +51,8 @@ KINDS = {
         "Convert the boxes to the format's own layout.", stops=True),
     "suspect_box_layout": Kind("Splits whose boxes seem to be in the wrong layout",
         "Look at them with `inspect --show`, and convert them if so.", is_fault=False),
+    "rotated_boxes": Kind("Files whose five-number boxes are read as the upright boxes around them",
+        "See with `inspect --show` that they fit.", is_fault=False),
     "merged_entries": Kind("Images whose several entries were merged into one",
         "List each image once, with all its objects."),
     "repeated_image": Kind("Images listed several times in a split",

@@ -12,13 +12,14 @@ from typing_extensions import TypedDict
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.task import built_in_fields
-from dataloader import class_names, crowds, fields, masks, matching
+from dataloader import class_names, crowds, fields, masks, matching, turned_boxes
 from dataloader.folder import Folder, mentions, one_per_split, read_json
 from dataloader.problems import summarise
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
 _Id = Annotated[Id, BeforeValidator(plain_id)]
 _Box = tuple[float, float, float, float]
+_TurnedBox = tuple[float, float, float, float, float]
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
@@ -44,19 +45,23 @@ class _Category(TypedDict):
 
 
 @with_config(_LENIENT | ConfigDict(extra="allow"))
-class _Annotation(TypedDict):
+class _Labelled(TypedDict):
     image_id: _Id
     category_id: _Id
-    bbox: NotRequired[_Box | tuple[()] | None]
     segmentation: NotRequired[list[list[float]] | list[float] | _Rle | None]
     area: NotRequired[float | None]
     iscrowd: NotRequired[bool | None]
 
 
+class _Annotation(_Labelled):
+    bbox: NotRequired[_Box | _TurnedBox | tuple[()] | None]
+
+
 _STANDARD_KEYS = {"id", *_Annotation.__annotations__}
 
 
-class _Result(_Annotation):
+class _Result(_Labelled):
+    bbox: NotRequired[_Box | tuple[()] | None]
     score: float
 
 
@@ -171,6 +176,7 @@ def _complete(content: Any, path: Path, problems: list[Problem]) -> dict[str, An
         if not each.get("area"):
             each["area"] = masks.area(mask) if mask else abs(each["bbox"][2] * each["bbox"][3])
         each["iscrowd"] = bool(each.get("iscrowd"))
+    problems += turned_boxes.make_upright(coco, path)
     return coco
 
 

@@ -15,7 +15,8 @@ from dataloader import images, masks, matching
 from dataloader.folder import Folder, mentions, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
-_SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask")
+# `oriented_rectangle`, and X-AnyLabeling's `rotation`, list their four corners as a polygon does.
+_SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
 _IGNORE = "__ignore__"
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 
@@ -88,7 +89,7 @@ def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -
             bottom, right = y + patch.shape[0], x + patch.shape[1]
             painted[y:bottom, x:right] |= patch[: height - y, : width - x]
             points = np.array([[x, y], [right, bottom]], float)
-        elif kind != "rectangle":
+        elif kind in ("polygon", "circle") or not kind:
             polygons.append(points.ravel().tolist())
         corners.append(points)
     points = np.concatenate(corners)
