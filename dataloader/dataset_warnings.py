@@ -5,10 +5,10 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import compress
+from itertools import combinations, compress
 from pathlib import Path
 
-from dataloader import crowds, statistics
+from dataloader import crowds, near_copies, statistics
 from dataloader.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
@@ -22,7 +22,8 @@ def across_splits(data: DataSet) -> list[Problem]:
         *(_absent_classes, _similar_classes, _shared_images),
     )
     problems = [problem for check in checks for problem in check(data)]
-    return problems
+    exact = {each.file for each in problems if each.kind == "image_in_two_splits"}
+    return problems + list(_near_copies(data, exact))
 
 
 def too_small(split: Split, size: tuple[int, int]) -> list[Problem]:
@@ -74,7 +75,8 @@ def _similar_classes(data: DataSet) -> Iterator[Problem]:
 
 def _shared_images(data: DataSet) -> Iterator[Problem]:
     splits = data.splits if len(data.splits) > 1 else {}
-    files = ((name, x.path) for name in splits for x in splits[name].records if not x.stored)
+    names = sorted(splits, key=lambda name: (name != "train", name != "val"))
+    files = ((name, x.path) for name in names for x in splits[name].records if not x.stored)
     for same_size in grouped(files, lambda file: os.path.getsize(file[1])).values():
         if len({name for name, _ in same_size}) > 1:  # only these can be equal, so read no others
             first: dict[bytes, tuple[str, Path]] = {}
@@ -84,3 +86,13 @@ def _shared_images(data: DataSet) -> Iterator[Problem]:
                 if other != name:
                     message = f"{path} in {name} is {twin} in {other}"
                     yield Problem("image_in_two_splits", path, message)
+
+
+def _near_copies(data: DataSet, exact: set[Path]) -> Iterator[Problem]:
+    """Each image is named once, and not at all if it is one of these exact copies."""
+    named = set(exact)
+    for known, scored in combinations((x for x in ("train", "val", "test") if x in data.splits), 2):
+        records = [each for each in data.splits[scored].records if each.path not in named]
+        found = near_copies.between(data.splits[known].records, records, known, scored)
+        named.update(each.file for each in found)
+        yield from found

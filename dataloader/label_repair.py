@@ -9,7 +9,7 @@ from functools import partial
 
 from configs import limits
 from configs.errors import InputError
-from dataloader import box_layouts, class_names, images, repeated_images
+from dataloader import box_layouts, class_names, images, repeated_images, thumbnails
 from dataloader.image_types import UnsupportedImage
 from dataloader.records import DataSet, Object, Problem, Record
 
@@ -59,7 +59,7 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
     if len(record.objects) > limits.OBJECTS_PER_IMAGE:
         count = f"{len(record.objects):,} objects, past the limit of {limits.OBJECTS_PER_IMAGE:,}"
         raise limits.LimitError(f"{record.path} has {count}. Cut it into tiles.")
-    height, width, sideways = record.height, record.width, False
+    height, width, sideways, thumbnail = record.height, record.width, False, b""
     if record.stored:  # an image within another file is decoded only when it is met
         limits.check_pixels(height, width, record.path)
         if min(height, width) < 1:
@@ -72,6 +72,7 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
             if decode:
                 pixels = images.read_image(record.path)
                 height, width = pixels.shape[:2]
+                thumbnail = thumbnails.of(pixels)
                 if record.objects and (brightest := pixels.max()) <= _NEARLY_BLACK:
                     detail = f"its brightest value is {brightest} of 255"
                     problems.append(problem("black_image", detail))
@@ -87,7 +88,7 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
         if sideways and (record.height, record.width) == (width, height):
             return None, [problem("rotated_image", sizes)]
         problems.append(problem("wrong_size", sizes))
-    return replace(record, height=height, width=width), problems
+    return replace(record, height=height, width=width, thumbnail=thumbnail), problems
 
 
 def _with_sound_boxes(record: Record, has_masks: bool) -> _Result:

@@ -15,6 +15,7 @@ _EXPORT_AGAIN = "Export the labels again."
 CROWDS_REMEDY = (
     "If they are single objects, as CVAT's brush masks are, set input.crowds_as_objects=true."
 )
+_SPLIT_BY_SOURCE = "Keep each scene or clip in one split, or the metrics will flatter the model."
 
 
 class Kind(NamedTuple):
@@ -76,6 +77,8 @@ KINDS = {
     "duplicate_box": Kind("Boxes that repeat another of their class", "Delete them."),
     "image_in_two_splits": Kind("Images that are in two splits",
         "Keep each in one, or the metrics will flatter the model."),
+    "near_copy": Kind("Images with a near copy or a neighbouring video frame in another split",
+        _SPLIT_BY_SOURCE, is_fault=False),
     "no_objects": Kind("Splits with no objects",
         "Label their images, or see that their labels are found.", is_fault=False),
     "all_crowds": Kind("Splits with nothing but crowds, which are neither learnt nor scored",

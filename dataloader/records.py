@@ -62,6 +62,7 @@ class Record:
     stored: Stored | None = None  # where the image is no file of its own, and `path` only a name
     written: str = field(default="", compare=False)  # what the labels call the image
     ignored: tuple[Object, ...] = ()  # regions that are a crowd of every class
+    thumbnail: bytes = field(default=b"", compare=False, repr=False)  # if it was decoded
 
     @classmethod
     def named(

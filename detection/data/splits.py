@@ -12,7 +12,7 @@ from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Data, Params, is_url
 from configs.task import Task
-from dataloader import crowds, datasets, fields, problems, statistics
+from dataloader import crowds, datasets, fields, near_copies, problems, statistics
 from dataloader.folder import split_named
 from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
@@ -86,6 +86,12 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
         train, val = datasets.hold_out(train, params.seed)
         tenth = val
         log.info("No validation data: %d of the training images are held out.", len(val.records))
+    if where.val_path or tenth:  # reading has compared only the data's own splits
+        name = "the held-out tenth" if tenth else "val"
+        leaks = near_copies.between(train.records, val.records, "train", name)
+        data.problems.extend(leaks)
+        for line in problems.summarise(leaks):
+            log.warning(line)
     if params.eval.val_json_file:
         val = _relabelled(val, params.eval.val_json_file, params.input.crowds_as_objects)
         train = classes.named_after(train, val.category_ids)

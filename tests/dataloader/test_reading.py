@@ -213,4 +213,5 @@ def test_the_real_sets_read_whole(shared):
     assert counts("nuclei") == ({"train": (267, 8602), "val": (89, 2745)}, [])
     assert counts("coco50") == ({"val": (50, 382)}, [])
     sizes, faults = counts("blood_cells")
-    assert (sizes["train"][0], sizes["val"][0], faults) == (205, 87, ["degenerate_box"] * 2)
+    assert (sizes["train"][0], sizes["val"][0]) == (205, 87)
+    assert faults == ["degenerate_box", "degenerate_box", "near_copy"]  # one view, refocused

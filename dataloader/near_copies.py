@@ -1,0 +1,158 @@
+"""Finds images that all but repeat one of another split: copies, and a video's next frames.
+
+Names, labels and looks each propose a few images, and thumbnails decide. A shared background is
+not enough, since a fixed camera gives one to all its pictures: the objects must agree too.
+"""
+
+import bisect
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from configs.errors import InputError
+from dataloader import images, thumbnails
+from dataloader.folder import grouped
+from dataloader.records import Problem, Record
+
+_SAME_SCENE = 0.6  # the share of two pictures that must agree
+# Where the names say that they are neighbouring frames, a smaller share will do, or like outlines.
+_SAME_CLIP, _SAME_OUTLINE = 0.2, 0.9
+_PROPOSALS = 3  # by looks, and by labels
+_FRAME_GAP = 30  # the most that the numbers of neighbouring frames differ by
+# Where images must be decoded for this alone, at most so many are compared, or so many in vain.
+_SAMPLE, _PATIENCE = 300, 30
+_MIRRORS = (), (1,), (0,)  # the axes that a copy may be flipped along
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)")
+_ROBOFLOW_ENDING = re.compile(r"(_[a-z][a-z\d]{2,3})?\.rf\.\w+$", re.IGNORECASE)
+_CLIP = re.compile(r"frame|video|clip|[_.](mp4|mov|avi|mkv|webm|m4v)[-_]", re.IGNORECASE)
+
+
+class _Name(NamedTuple):
+    series: str  # the file's name without its last number
+    number: int
+
+
+def between(
+    known: Sequence[Record], scored: Sequence[Record], known_name: str, scored_name: str
+) -> list[Problem]:
+    """A problem for each of the `scored` images that has a near copy among the `known` ones."""
+    if not known or not scored:
+        return []
+    search, rows = _Search(known), list(range(len(scored)))
+    is_decoded = all(each.thumbnail for each in (*known, *scored))
+    if not is_decoded:
+        rows = np.random.default_rng(0).permutation(rows).tolist()
+    twins, compared = dict[int, Record](), 0
+    for row in rows:
+        if not (proposals := search.proposals(scored[row], by_looks=is_decoded)):
+            continue
+        if not is_decoded and compared == (_SAMPLE if twins else _PATIENCE):
+            scored_name += f" (of which only {compared} images were compared)"
+            break
+        compared += 1
+        if twin := search.twin(scored[row], proposals):
+            twins[row] = twin
+    return [
+        Problem("near_copy", path, f"{path} in {scored_name} is like {twin.path} in {known_name}")
+        for path, twin in ((scored[row].path, twins[row]) for row in sorted(twins))
+    ]
+
+
+class _Search:
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._records = records
+        names = ((_name(each), row) for row, each in enumerate(records))
+        self._by_name = sorted((name, row) for name, row in names if name)
+        self._by_labels = grouped(range(len(records)), lambda row: _labels_key(records[row]))
+        self._detail = functools.lru_cache(_SAMPLE)(lambda row: _detail(records[row]))
+
+    @functools.cached_property
+    def _outlines(self) -> np.ndarray:
+        """Only small sets are decoded whole, which bounds the cost of searching them all."""
+        details = (thumbnails.detail(each.thumbnail) for each in self._records)
+        return np.array([thumbnails.outline(each) for each in details])
+
+    def proposals(self, record: Record, by_looks: bool) -> list[tuple[int, tuple[int, ...]]]:
+        """The rows that are worth comparing, each with the axes to flip the record along."""
+        rows = list(self._neighbours(record))
+        rows += self._by_labels[_labels_key(record)][:_PROPOSALS] if record.objects else []
+        found: list[tuple[int, tuple[int, ...]]] = [(row, ()) for row in rows]
+        if by_looks:
+            detail = thumbnails.detail(record.thumbnail)
+            views = np.array([thumbnails.outline(np.flip(detail, axes)) for axes in _MIRRORS])
+            # A product this small is slower with the threads that `@` would start.
+            scores = np.einsum("ik,jk->ij", self._outlines, views).ravel()
+            best = np.argpartition(-scores, _PROPOSALS - 1)[:_PROPOSALS]
+            places = (divmod(each, len(_MIRRORS)) for each in best[np.argsort(-scores[best])])
+            found += [(row, _MIRRORS[mirror]) for row, mirror in places]
+        return list(dict.fromkeys(found))
+
+    def twin(self, record: Record, proposals: list[tuple[int, tuple[int, ...]]]) -> Record | None:
+        ours = _detail(record)
+        for row, axes in proposals:
+            if ours is None or (theirs := self._detail(row)) is None:
+                continue
+            other, like = self._records[row], thumbnails.likeness(np.flip(ours, axes), theirs)
+            if _are_near_frames(record, other) and not axes:
+                outlines = thumbnails.outline(ours) @ thumbnails.outline(theirs)
+                is_twin = like.share >= _SAME_CLIP or outlines >= _SAME_OUTLINE
+            else:
+                is_twin = like.share >= _SAME_SCENE and _objects_agree(record, other, axes, like)
+            if is_twin or like.is_copy:
+                return other
+        return None
+
+    def _neighbours(self, record: Record) -> Iterator[int]:
+        """The images before and after it, in a series of numbered names."""
+        if name := _name(record):
+            place = bisect.bisect_left(self._by_name, (name,))
+            for other, row in self._by_name[max(0, place - 1) : place + 1]:
+                if other.series == name.series and abs(other.number - name.number) <= _FRAME_GAP:
+                    yield row
+
+
+def _name(record: Record) -> _Name | None:
+    parts = _NUMBERED.fullmatch(_ROBOFLOW_ENDING.sub("", record.path.stem))
+    return parts and _Name(f"{parts[1]}#{parts[3]}", int(parts[2]))
+
+
+def _are_near_frames(first: Record, second: Record) -> bool:
+    """By their names. A bare number does not say so, since photographs are numbered too."""
+    ours, theirs = _name(first), _name(second)
+    if not ours or not theirs or ours.series != theirs.series:
+        return False
+    return bool(_CLIP.search(ours.series)) and abs(ours.number - theirs.number) <= _FRAME_GAP
+
+
+def _labels_key(record: Record) -> tuple[int, ...]:
+    """The number of objects and roughly where the first lies, which a resized copy keeps."""
+    if not record.objects:
+        return ()
+    pairs = zip(record.objects[0].box, (record.height, record.width) * 2, strict=True)
+    return len(record.objects), *(round(32 * value / side) for value, side in pairs)
+
+
+def _detail(record: Record) -> np.ndarray | None:
+    try:
+        return thumbnails.detail(record.thumbnail or thumbnails.of(images.pixels_of(record)))
+    except InputError:  # whoever needs its pixels reports it
+        return None
+
+
+def _objects_agree(
+    first: Record, second: Record, axes: tuple[int, ...], like: thumbnails.Likeness
+) -> bool:
+    """Whether most objects of the first image have moved by less than half their size."""
+    if not first.objects or not second.objects:
+        return not first.objects and not second.objects
+    ours, theirs = (x.boxes / np.tile([x.height, x.width], 2) for x in (first, second))
+    ours = ours[:100]
+    centres, others = ((boxes[:, :2] + boxes[:, 2:]) / 2 for boxes in (ours, theirs))
+    centres[:, axes] = 1 - centres[:, axes]
+    reach = np.maximum((ours[:, 2:] - ours[:, :2]) / 2, 0.03)  # a tiny object may move further
+    is_near = (np.abs((centres + like.shift)[:, None] - others) <= reach[:, None]).all(axis=2)
+    return bool(is_near.any(axis=1).mean() > 0.5)
