@@ -1,0 +1,98 @@
+"""Makes objects of the shapes that labelling tools draw.
+
+Coordinates are x, y in pixels, and angles are clockwise on the screen.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as rle
+
+from configs import limits
+from dataloader import affine, masks
+from dataloader.records import Object, Segmentation
+
+ONLY_CLASS = "object"  # for labels that outline objects and name no class at all
+_ELLIPSE_POINTS = 64
+
+
+def numbers(values: Iterable[Any]) -> list[float]:
+    """Finite numbers, which a file may hold as text."""
+    found = [float(each) for each in values]
+    if not all(map(math.isfinite, found)):
+        raise ValueError("a coordinate is not a finite number")
+    return found
+
+
+def class_name(names: Iterable[Any]) -> str:
+    """An object with several labels is of a class of its own, `car+parked`; with none, of ''."""
+    given = (str(each).strip() for each in names if each is not None)
+    return "+".join(sorted(set(filter(None, given))))
+
+
+def rectangle(
+    name: str, centre: Sequence[float], size: Sequence[float], radians: float = 0
+) -> Object:
+    """`size` is the width and height before it is turned about its centre."""
+    return Object(name, affine.around_turned(centre, size, radians))
+
+
+def ellipse(
+    name: str, centre: Sequence[float], radii: Sequence[float], radians: float = 0
+) -> Object:
+    cos, sin = math.cos(radians), math.sin(radians)
+    axes = np.array([[cos, sin], [-sin, cos]]) * np.reshape(radii, (2, 1))
+    angles = np.linspace(0, 2 * np.pi, _ELLIPSE_POINTS, endpoint=False)
+    points = np.array(centre) + np.stack([np.cos(angles), np.sin(angles)], axis=1) @ axes
+    box = affine.around_turned(centre, (2 * np.hypot(*axes)).tolist(), 0)
+    return _with_mask(name, box, masks.usable([points.ravel().tolist()]))
+
+
+def polygon(name: str, points: Iterable[Sequence[Any]]) -> Object:
+    flat = numbers(each for x, y in points for each in (x, y))
+    xs, ys = flat[::2] or [0.0], flat[1::2] or [0.0]  # the checks report a box with no area
+    return _with_mask(name, (min(ys), min(xs), max(ys), max(xs)), masks.usable([flat]))
+
+
+def painted(
+    name: str, patch: np.ndarray, size: Sequence[int], top: int = 0, left: int = 0
+) -> Object:
+    """The true pixels of a patch that lies in an image of this height and width."""
+    height, width = size
+    limits.check_pixels(height, width, f"A mask of {name}")
+    inside = patch[max(0, -top) : max(0, height - top), max(0, -left) : max(0, width - left)]
+    # COCO's runs go down the columns. Only the patch is scanned, since an image may hold thousands.
+    columns, rows = np.nonzero(np.diff(inside.T.astype(bool), prepend=False, append=False))
+    flips = (columns + max(0, left)) * height + rows + max(0, top)
+    flips, repeats = np.unique(flips, return_counts=True)
+    flips = flips[(repeats == 1) & (flips < height * width)]  # a run may go on in the next column
+    counts = np.diff(flips, prepend=0, append=height * width).tolist()
+    return _of_rle(name, masks.encoded({"size": [height, width], "counts": counts}, 0, 0))
+
+
+def merged(parts: Sequence[Object]) -> Object:
+    """One object of several shapes, such as the two ends of a car behind a tree."""
+    if len(parts) == 1:
+        return parts[0]
+    boxes = np.array([each.box for each in parts])
+    (y0, x0), (y1, x1) = boxes[:, :2].min(0).tolist(), boxes[:, 2:].max(0).tolist()
+    outlines = [each.mask for each in parts if each.mask]
+    mask: Segmentation | None = [x for each in outlines if isinstance(each, list) for x in each]
+    if size := next((each["size"] for each in outlines if isinstance(each, dict)), None):
+        union = rle.merge([masks.encoded(each, *size) for each in outlines])
+        mask = _of_rle(parts[0].name, union).mask
+    return _with_mask(parts[0].name, (y0, x0, y1, x1), mask or None)
+
+
+def _of_rle(name: str, compressed: dict[str, Any]) -> Object:
+    mask = {"size": compressed["size"], "counts": compressed["counts"].decode()}
+    x, y, width, height = masks.bounding_box(mask)
+    return _with_mask(name, (y, x, y + height, x + width), mask)
+
+
+def _with_mask(
+    name: str, box: tuple[float, float, float, float], mask: Segmentation | None
+) -> Object:
+    return Object(name, box, mask=mask, area=masks.area(mask) if mask else None)
