@@ -73,6 +73,12 @@ def mentions(path: Path, *words: str) -> bool:
     return all(word.encode() in content for word in words)
 
 
+def opening(path: Path) -> bytes:
+    """The start of a text file, which tells most formats apart at no cost."""
+    with blaming(path, "Correct its permissions, or move it away."), path.open("rb") as file:
+        return file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
+
+
 def one_per_split(files: list[Path], folder: "Folder") -> dict[str, Path]:
     """For formats that keep all the labels of a split in one file."""
     by_split = grouped(files, folder.split_of)
