@@ -1,0 +1,85 @@
+"""Makes objects of the elements that CVAT writes for its shapes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from configs import limits
+from dataloader import shapes
+from dataloader.records import Object
+
+
+class Frame(NamedTuple):
+    """An image, or a frame of a video."""
+
+    name: str
+    subset: str  # only in a project, whose images lie in a folder for each
+    size: Sequence[int]  # height and width, or zeros
+    shapes: list[Element]
+
+
+def still(image: Element) -> Frame:
+    size = [int(float(image.get(side) or 0)) for side in ("height", "width")]
+    return Frame(image.attrib["name"], image.get("subset", ""), size, list(image))
+
+
+def objects(frame: Frame) -> tuple[list[Object], list[str]]:
+    """The objects, and the tags of the shapes that enclose no area.
+
+    Outlines of one label and group are the parts of one object, and a single box among them is
+    its box. Several boxes in a group are several objects.
+    """
+    groups, others = defaultdict[object, list[Object]](list), []
+    for index, shape in enumerate(frame.shapes):
+        if found := _object(shape, frame.size):
+            group = shape.get("group_id") or "0"
+            groups[index if group == "0" else (found.name, group)].append(found)
+        elif shape.tag not in ("tag", "attribute"):  # which describe the whole image
+            others.append(shape.tag)
+    drawn = []
+    for parts in groups.values():
+        drawn += parts if sum(not each.mask for each in parts) > 1 else [shapes.merged(parts)]
+    return drawn, others
+
+
+def _object(shape: Element, size: Sequence[int]) -> Object | None:
+    name = shape.get("label", "").strip()
+    radians = math.radians(*shapes.numbers([shape.get("rotation") or 0]))
+    match shape.tag:
+        case "box":
+            x0, y0, x1, y1 = _numbers(shape, "xtl", "ytl", "xbr", "ybr")
+            if not radians:
+                return Object(name, (y0, x0, y1, x1))
+            centre = (x0 + x1) / 2, (y0 + y1) / 2
+            return shapes.rectangle(name, centre, (x1 - x0, y1 - y0), radians)
+        case "ellipse":
+            x, y, *radii = _numbers(shape, "cx", "cy", "rx", "ry")
+            return shapes.ellipse(name, (x, y), radii, radians)
+        case "polygon":
+            points = filter(str.strip, shape.attrib["points"].split(";"))
+            return shapes.polygon(name, (each.split(",") for each in points))
+        case "mask":
+            if min(size) < 1:
+                raise ValueError("a mask needs the width and height of its image")
+            top, left = map(int, _numbers(shape, "top", "left"))
+            return shapes.painted(name, _patch(shape), size, top, left)
+    return None
+
+
+def _patch(mask: Element) -> np.ndarray:
+    """The runs go along the rows of the mask's own box, and start with background."""
+    height, width = map(int, _numbers(mask, "height", "width"))
+    runs = [int(each) for each in mask.attrib["rle"].split(",")]
+    if sum(runs) == (height + 1) * (width + 1):  # CVAT's first masks stated each side one short
+        height, width = height + 1, width + 1
+    if sum(runs) != height * width or not 0 < sum(runs) <= limits.IMAGE_PIXELS or min(runs) < 0:
+        raise ValueError("a mask's runs do not add up to its size")
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
+
+
+def _numbers(shape: Element, *keys: str) -> list[float]:
+    return shapes.numbers(shape.attrib[key] for key in keys)
