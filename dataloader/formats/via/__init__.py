@@ -1,0 +1,107 @@
+"""The VGG Image Annotator (VIA): the JSON exports and project files of versions 1, 2 and 3."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from dataloader import image_lists, shapes
+from dataloader.folder import Folder, grouped, opening, read_json
+from dataloader.formats.via import classes, versions
+from dataloader.formats.via.versions import Entry, Region
+from dataloader.records import DataSet, Object, Problem, Record
+
+_EARLY_KEYS = (b'"_via_', b'"regions"', b'"file_attributes"', b'"base64_img_data"', b'"vid_list"')
+_CLOSED = 0.1  # a line whose ends are within this share of its extent is an outline
+
+
+def read(folder: Folder) -> DataSet | None:
+    entries: list[Entry] = []
+    for path in filter(_may_be_ours, folder.files(".json")):
+        with image_lists.written_by("VIA", path):
+            entries += versions.entries(read_json(path), path)
+    if not any(entry.regions for entry in entries):
+        return None
+    class_of, problems = classes.rule(entries), list[Problem]()
+    records = [_record(x, class_of, problems) for x in _told_apart(entries, folder, problems)]
+    return image_lists.located("via", image_lists.by_split(records, folder), problems, folder)
+
+
+def _may_be_ours(path: Path) -> bool:
+    start = opening(path)
+    return any(key in start for key in _EARLY_KEYS) or b'"aname"' in start
+
+
+def _told_apart(entries: list[Entry], folder: Folder, problems: list[Problem]) -> Iterator[Entry]:
+    """VIA knows a file by its name and its size in bytes, so one name may stand for several."""
+    on_disk = grouped(folder.images(), lambda image: image.name)
+    for (path, name), same in grouped(entries, lambda each: (each.label_file, each.name)).items():
+        if len({each.bytes for each in same if each.bytes > 0}) < 2:
+            yield from same
+            continue
+        for entry in same:
+            fitting = [image for image in on_disk[name] if image.stat().st_size == entry.bytes]
+            if len(fitting) == 1:
+                base = folder.images_dir or path.parent
+                yield entry._replace(name=os.path.relpath(fitting[0], base))
+            else:
+                fault = f"{len(fitting)} images are called {name} and have {entry.bytes} bytes"
+                kind = "ambiguous_image" if fitting else "missing_image"
+                problems.append(Problem(kind, path, f"{path}: {fault}"))
+
+
+def _record(entry: Entry, class_of: Callable[[Region], str], problems: list[Problem]) -> Record:
+    path, objects = entry.label_file, []
+    with image_lists.written_by("VIA", where := f"{path}, {entry.name}"):
+        for region in entry.regions:
+            if found := _object(class_of(region), region.shape):
+                objects.append(found)
+            else:
+                message = f"{where}: a {region.shape['name']}"
+                problems.append(Problem("unsupported_shape", path, message))
+    objects = image_lists.with_names(objects, path, entry.name, problems)
+    return Record.named(PureWindowsPath(entry.name).stem, entry.name, (0, 0), objects, path)
+
+
+def _object(name: str, shape: dict[str, Any]) -> Object | None:
+    def numbers(*keys: str) -> list[float]:
+        return shapes.numbers(shape[key] for key in keys)
+
+    match shape["name"]:
+        case "rect":
+            x, y, width, height = numbers("x", "y", "width", "height")
+            return Object(name, (y, x, y + height, x + width))
+        case "polygon":
+            return shapes.polygon(name, _points(shape))
+        case "polyline" if _is_closed(points := _points(shape)):
+            return shapes.polygon(name, points)
+        case "circle":
+            return shapes.ellipse(name, numbers("cx", "cy"), numbers("r", "r"))
+        case "ellipse":
+            [radians] = shapes.numbers([shape.get("theta") or 0])
+            return shapes.ellipse(name, numbers("cx", "cy"), numbers("rx", "ry"), radians)
+        case "extreme_rectangle":  # the object's outermost points
+            return Object(name, shapes.polygon(name, _points(shape)).box)
+        case "extreme_circle":  # three points on the circle
+            first, *others = np.array(_points(shape))
+            chords = np.array(others) - first
+            to_centre = np.linalg.solve(2 * chords, (chords**2).sum(axis=1))
+            radius = float(np.hypot(*to_centre))
+            return shapes.ellipse(name, (first + to_centre).tolist(), (radius, radius))
+    return None
+
+
+def _points(shape: dict[str, Any]) -> list[list[float]]:
+    xs, ys = shape["all_points_x"], shape["all_points_y"]
+    if len(xs) != len(ys):
+        raise ValueError(f"a shape has {len(xs)} values of x and {len(ys)} of y")
+    return [shapes.numbers(point) for point in zip(xs, ys, strict=True)]
+
+
+def _is_closed(points: list[list[float]]) -> bool:
+    if len(points) < 4:
+        return False
+    return math.dist(points[0], points[-1]) <= _CLOSED * math.hypot(*np.ptp(points, axis=0))
