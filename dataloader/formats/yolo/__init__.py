@@ -6,6 +6,7 @@ from pathlib import Path
 from configs.errors import InputError
 from dataloader import images
 from dataloader.folder import Folder
+from dataloader.formats import kitti
 from dataloader.formats.yolo import config as configs, rows
 from dataloader.formats.yolo.pairs import Pairs
 from dataloader.records import DataSet, Id, Problem, Record, Split
@@ -17,6 +18,8 @@ def read(folder: Folder) -> DataSet | None:
     pairs = Pairs(folder, config)
     has_label_files = pairs.labels or any(_is_label_file(each.file) for each in pairs.problems)
     if not has_label_files:  # a list of classes also lies beside labels of other formats
+        return None
+    if kitti.are_its_labels(pairs.labels.values()):
         return None
     used = (image for listed in pairs.splits.values() for image in listed if image in pairs.labels)
     rows_of = {image: rows.read(pairs.labels[image]) for image in used}
