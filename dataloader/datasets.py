@@ -41,7 +41,9 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
         raise InputError(f"--format cannot be '{format_}': give one of {', '.join(names)}.")
     tried = [format_] if format_ else names
     readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in tried]
-    found = [data for reader in readers if (data := reader.read(folder))]
+    last = [each for each in readers if getattr(each, "IS_LAST_RESORT", False)]
+    found = [data for each in readers if each not in last and (data := each.read(folder))]
+    found = found or [data for each in last if (data := each.read(folder))]
     if not found:
         for path in folder.files(".json"):  # labels that were cut short may have no known key
             read_json(path)

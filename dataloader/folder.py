@@ -1,5 +1,6 @@
 """A data folder, walked once: its files by kind, its images, and its split names."""
 
+import copy
 import functools
 import json
 import os
@@ -115,6 +116,12 @@ class Folder:
     def images(self) -> list[Path]:
         """All that the labels may mean: in `--images`, in the folder, or else beside it."""
         return self._images[1]
+
+    def with_images(self, paths: list[Path]) -> "Folder":
+        """The same folder with only these images, for labels that are images themselves."""
+        narrowed = copy.copy(self)
+        narrowed._images = self._images[0], paths
+        return narrowed
 
     def parts_of(self, path: Path) -> tuple[str, ...]:
         """The folders from the top of the data, or of its images, down to a file."""
