@@ -20,7 +20,9 @@ _ELLIPSE_POINTS = 64
 
 def numbers(values: Iterable[Any]) -> list[float]:
     """Finite numbers, which a file may hold as text."""
-    found = [float(each) for each in values]
+    if None in (listed := list(values)):
+        raise ValueError("a coordinate is null")
+    found = [float(each) for each in listed]
     if not all(map(math.isfinite, found)):
         raise ValueError("a coordinate is not a finite number")
     return found

@@ -19,6 +19,12 @@ def test_a_painted_patch_is_what_pasting_it_gives(seed):
     assert (masks.decode(found.mask, 6, 9) == canvas[10:16, 10:19]).all()
 
 
+@pytest.mark.parametrize(("value", "fault"), [(None, "is null"), ("nan", "not a finite number")])
+def test_a_coordinate_that_is_no_number_is_named(value, fault):
+    with pytest.raises(ValueError, match=fault):
+        shapes.numbers(["1.5", value])
+
+
 def test_a_turned_ellipse_has_the_box_of_its_outline():
     found = shapes.ellipse("cat", (50, 50), (30, 10), math.radians(45))
     reach = math.sqrt((30**2 + 10**2) / 2)

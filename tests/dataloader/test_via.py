@@ -70,7 +70,7 @@ def test_version_3_numbers_its_shapes_and_options(tmp_path):
             f"7_{n}": {"vid": "7", "z": [], "xy": xy, "av": {"1": str(n % 2)}}
             for n, xy in enumerate(shapes)
         },
-        "view": {"7": {"fid_list": [3]}},
+        "view": {"7": {"fid_list": [3.0]}},
     }
     expected = [("cat", 10, 5, 30, 35), ("dog", 3, 4, 20, 18), ("cat", 20, 10, 40, 30)]
     assert objects(tmp_path, project) == expected

@@ -14,7 +14,7 @@ from dataloader.formats.via import classes, versions
 from dataloader.formats.via.versions import Entry, Region
 from dataloader.records import DataSet, Object, Problem, Record
 
-_EARLY_KEYS = (b'"_via_', b'"regions"', b'"file_attributes"', b'"base64_img_data"', b'"vid_list"')
+_EARLY_KEYS = ('"_via_', '"regions"', '"file_attributes"', '"fileref"', '"vid_list"', '"aname"')
 _CLOSED = 0.1  # a line whose ends are within this share of its extent is an outline
 
 
@@ -32,7 +32,7 @@ def read(folder: Folder) -> DataSet | None:
 
 def _may_be_ours(path: Path) -> bool:
     start = opening(path)
-    return any(key in start for key in _EARLY_KEYS) or b'"aname"' in start
+    return any(key.encode() in start for key in _EARLY_KEYS)
 
 
 def _told_apart(entries: list[Entry], folder: Folder, problems: list[Problem]) -> Iterator[Entry]:
@@ -70,7 +70,7 @@ def _object(name: str, shape: dict[str, Any]) -> Object | None:
     def numbers(*keys: str) -> list[float]:
         return shapes.numbers(shape[key] for key in keys)
 
-    match shape["name"]:
+    match str(shape["name"]).strip():
         case "rect":
             x, y, width, height = numbers("x", "y", "width", "height")
             return Object(name, (y, x, y + height, x + width))

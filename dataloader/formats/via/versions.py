@@ -94,7 +94,7 @@ def _of_version_3(content: dict[str, Any], path: Path) -> Iterator[Entry]:
     for each in content["metadata"].values():
         if not each["xy"]:  # it describes the whole file, or a stretch of time
             continue
-        files = content["view"][str(each["vid"])]["fid_list"]
+        files = content["view"][_key(each["vid"])]["fid_list"]
         if each.get("z") or len(files) != 1:
             fault = "its regions are drawn on videos or on pairs of images, which are not read"
             raise InputError(f"{path}: {fault}. Label single images.")
@@ -103,10 +103,15 @@ def _of_version_3(content: dict[str, Any], path: Path) -> Iterator[Entry]:
             if declared := content["attribute"].get(key):  # a deleted one may leave its values
                 options = declared.get("options") or {}
                 chosen = [options.get(x, x) for x in str(value).split(",")] if options else value
-                attributes[declared["aname"]] = chosen
-        regions[str(files[0])].append(Region(_numbered_shape(each["xy"]), _filled_in(attributes)))
+                attributes[str(declared["aname"] or key)] = chosen
+        regions[_key(files[0])].append(Region(_numbered_shape(each["xy"]), _filled_in(attributes)))
     for key, listed in regions.items():
         yield Entry(path, _name(content["file"][key], "fname"), listed, 0, {})
+
+
+def _key(id_: Any) -> str:
+    """Ids are text where they are keys, and may be numbers elsewhere."""
+    return id_ if isinstance(id_, str) else str(int(id_))
 
 
 def _numbered_shape(xy: Sequence[Any]) -> dict[str, Any]:
