@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from dataloader import image_lists, xml_files
@@ -11,23 +12,49 @@ from dataloader.formats.cvat.elements import Frame
 from dataloader.records import DataSet, Problem, Record
 
 
+class _Near(NamedTuple):
+    """The images below a label file's folder, or all of them where it has none."""
+
+    images: list[Path]
+    suffixes: dict[str, str]  # by stem
+    has_images_folder: bool
+
+
+class _Surroundings:
+    """Goes through the images once, however many label files there are."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._below: dict[Path, list[Path]] = defaultdict(list)
+        self._suffixes: dict[Path | None, dict[str, str]] = {}
+
+    def of(self, home: Path) -> _Near:
+        for image in () if self._below else self._folder.images():
+            for parent in image.parents:
+                self._below[parent].append(image)
+        top = home if home in self._below else None
+        images = self._below[top] if top else self._folder.images()
+        if top not in self._suffixes:
+            self._suffixes[top] = {image.stem: image.suffix for image in images}
+        return _Near(images, self._suffixes[top], home / "images" in self._below)
+
+
 def read(folder: Folder) -> DataSet | None:
     splits: dict[str, list[Record]] = defaultdict(list)
-    problems, below = list[Problem](), dict[Path, list[Path]]()
+    problems, surroundings = list[Problem](), _Surroundings(folder)
     for path in (each for each in folder.files(".xml") if b"<annotations" in opening(each)):
         if not _is_ours(root := xml_files.read(path)):
             continue
-        below = below or _images_below(folder)
-        near = below.get(path.parent) or folder.images()
+        near = surroundings.of(path.parent)
         with image_lists.written_by("CVAT", path):
             stills = map(elements.still, root.findall("image"))
-            frames = [*stills, *tracks.frames(root, path, near, problems)]
+            frames = [*stills, *tracks.frames(root, path, near.images, problems)]
         # Where the user has put an export counts for more than the subset of its task.
         stated = split_named(*path.relative_to(folder.root).parts)
         stated = stated or split_named(root.findtext("meta/*/subset") or "")
-        for frame, name in zip(frames, _names(frames, path, near), strict=True):
+        for frame in frames:
             split = split_named(frame.subset) or stated or folder.split_of(path)
-            splits[split].append(_record(frame, name, path, problems))
+            splits[split].append(_record(frame, _name(frame, near), path, problems))
     return image_lists.located("cvat", splits, problems, folder) if splits or problems else None
 
 
@@ -36,26 +63,12 @@ def _is_ours(root: Element) -> bool:
     return root.tag == "annotations" and has_entries
 
 
-def _images_below(folder: Folder) -> dict[Path, list[Path]]:
-    below = defaultdict(list)
-    for image in folder.images():
-        for parent in image.parents:
-            below[parent].append(image)
-    return below
-
-
-def _names(frames: list[Frame], path: Path, near: list[Path]) -> list[str]:
-    """Where CVAT puts each image: in `images`, and in a project under its subset."""
-    top = path.parent / "images"
-    has_top = any(image.is_relative_to(top) for image in near)
-    suffixes = {image.stem: image.suffix for image in near}
-    names = []
-    for frame in frames:
-        written = PureWindowsPath(frame.name)
-        folders = () if written.anchor else ("images" * has_top, frame.subset)
-        suffix = "" if written.suffix else suffixes.get(written.name, "")  # a video's frame
-        names.append("/".join(filter(None, (*folders, frame.name + suffix))))
-    return names
+def _name(frame: Frame, near: _Near) -> str:
+    """Where CVAT puts the image: in `images`, and in a project under its subset."""
+    written = PureWindowsPath(frame.name)
+    folders = () if written.anchor else ("images" * near.has_images_folder, frame.subset)
+    suffix = "" if written.suffix else near.suffixes.get(written.name, "")  # a video's frame
+    return "/".join(filter(None, (*folders, frame.name + suffix)))
 
 
 def _record(frame: Frame, name: str, path: Path, problems: list[Problem]) -> Record:
