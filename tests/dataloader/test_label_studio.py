@@ -106,8 +106,9 @@ def test_ground_truth_is_used_or_else_the_latest(tmp_path, is_truth, expected):
     assert problems(data) == {"extra_annotation": 1}
 
 
-def test_json_min_has_a_row_for_each_annotation(tmp_path):
-    label = [BOX | SIZE | {"rectanglelabels": ["cat"]}]
+@pytest.mark.parametrize("size", [SIZE, {}])
+def test_json_min_has_a_row_for_each_annotation(tmp_path, size):
+    label = [BOX | size | {"rectanglelabels": ["cat"]}]
     rows = [
         {"img": "a.jpg", "id": 1, "label": label, "annotator": 1, "annotation_id": 1},
         {"img": "b.jpg", "id": 2, "annotator": 1, "annotation_id": 2},

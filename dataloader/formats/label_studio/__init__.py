@@ -51,7 +51,7 @@ def _may_be_ours(path: Path) -> bool:
     start = opening(path)
     if not start.startswith(b"["):
         return any(key in start for key in (b'"from_name"', b'"original_width"', b'"lead_time"'))
-    return mentions(path, '"original_width"') or mentions(path, '"from_name"')
+    return any(mentions(path, x) for x in ('"original_width"', '"from_name"', '"annotation_id"'))
 
 
 def _by_image(

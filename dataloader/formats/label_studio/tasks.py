@@ -59,11 +59,13 @@ def _results(answer: Any) -> list[Result]:
 
 
 def _brief_results(task: dict[str, Any]) -> list[Result]:
+    """Regions that came through the API, and were never edited, do not state the image's size."""
     return [
         each | {"from_name": key}
         for key, values in task.items()
         for each in (values if isinstance(values, list) else [])
-        if isinstance(each, dict) and "original_width" in each and each.keys() & GEOMETRY
+        if isinstance(each, dict) and each.keys() & GEOMETRY
+        if "original_width" in each or "annotation_id" in task
     ]
 
 
