@@ -22,9 +22,11 @@ class UnreadableError(InputError):
 def read(path: Path) -> np.ndarray:
     """Whole numbers, [height, width]: grey values, palette indices or colours. 0 is background."""
     try:
-        images.read_header(path)  # which holds it to the limit on pixels
         with blaming(path, "Replace it.", ValueError, SyntaxError), Image.open(path) as image:
+            limits.check_pixels(image.height, image.width, path)
             pages, values = getattr(image, "n_frames", 1), _values(image, path)
+    except Image.DecompressionBombError as error:  # at a limit of its own, which is above ours
+        raise limits.LimitError(f"{path}: {error} Cut it into tiles.") from error
     except limits.LimitError:
         raise
     except InputError as error:
