@@ -100,7 +100,7 @@ def _by_list(records: list[Record], folder: Folder) -> tuple[dict[str, Any], lis
     }
     by_stem = grouped(records, lambda record: record.label_file.stem)
     by_end = grouped(records, lambda record: record.label_file.with_suffix("").parts[-2:])
-    splits, problems = defaultdict(list), []
+    splits, problems = defaultdict[str, list[Record]](list), []
     for path, split in lists.items():
         home = path.parents[2 if path.parent.name.lower() == "main" else 1]
         stems, val = dict.fromkeys(read_lines(path)), path.with_stem("val")

@@ -122,7 +122,7 @@ class Writer:
     def _recorded(self, folder: Path) -> dict[str, set[str]]:
         """For each name in the folder, every `COMMAND FLAG CHECKSUM` that has been written."""
         if folder not in self._records:
-            self._records[folder] = records = defaultdict(set)
+            self._records[folder] = records = defaultdict[str, set[str]](set)
             lines = (folder / WRITTEN).read_bytes() if (folder / WRITTEN).exists() else b""
             for line in lines.splitlines():
                 with contextlib.suppress(ValueError):  # a full disk may have cut a line short
