@@ -146,7 +146,7 @@ class Matcher:
             return Problem("ambiguous_image", each.label_file, message)
         if image := self._named_but_taken.get(each):
             message = f"{each.label_file}, since {image} has its labels elsewhere"
-            return Problem("unlisted_labels", each.label_file, message)
+            return Problem("extra_annotation", each.label_file, message)
         if not each.name:
             return Problem("missing_image", each.label_file, f"{_described(each)} is not there")
         name = PureWindowsPath(each.name).name if each.is_named_after else each.name

@@ -39,7 +39,7 @@ KINDS = {
         "Add their images to a split's list or folder, if they are meant to be used.",
         is_fault=False),
     "extra_annotation": Kind("Annotations left out because their image has another",
-        "Mark the right one as ground truth.", is_fault=False),
+        "Delete the wrong one, or mark the right one as ground truth.", is_fault=False),
     "unreadable_image": Kind("Unreadable images skipped", "Replace them.", "image"),
     "unsupported_image": Kind("Images skipped whose type is not supported",
         "Convert them to 8-bit PNG or JPEG.", "image"),

@@ -110,7 +110,7 @@ def found_in(root, **options):
 
 ABOUT_FILES = {
     *("missing_image", "ambiguous_image", "loose_match", "unlabelled_image", "unlisted_labels"),
-    "missing_labels",
+    *("missing_labels", "extra_annotation"),
 }
 
 

@@ -92,7 +92,7 @@ class Pairs:
                 self.left_out.update(matcher.rivals.get(each, ()))
             elif found[each].parent in settled:
                 message = f"{each.label_file}, since {found[each]} has its labels elsewhere"
-                self.problems.append(Problem("unlisted_labels", each.label_file, message))
+                self.problems.append(Problem("extra_annotation", each.label_file, message))
             else:
                 claims[each.label_file] = [found[each]]
         return self._one_to_one(claims)
