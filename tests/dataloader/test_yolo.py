@@ -75,3 +75,9 @@ def test_vocs_turned_boxes_and_polygons_give_the_upright_box_around_them(shape, 
     content = f"<annotation><object><name>bar</name>{shape}</object></annotation>"
     (found,) = objects(write(tmp_path, {"a.xml": content, "a.png": None}))
     assert found.box == pytest.approx((20, 45, 80, 55))
+
+
+def test_two_numbers_of_one_name_are_reported(tmp_path):
+    root = one_image(tmp_path, [ROW, "1 0.2 0.2 0.1 0.1"], "names: [crane, crane, crane]")
+    [problem] = datasets.read(root).problems
+    assert problem.message.endswith("the ids 0, 1 are all named 'crane'")

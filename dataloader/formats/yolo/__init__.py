@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from configs.errors import InputError
-from dataloader import images
+from dataloader import class_names, images
 from dataloader.folder import Folder
 from dataloader.formats import kitti
 from dataloader.formats.yolo import config as configs, rows
@@ -39,6 +39,9 @@ def read(folder: Folder) -> DataSet | None:
                 problems.append(Problem("unknown_id", label, message))
         return Record(image.stem, image, *size, tuple(objects), label)
 
+    kinds = {row.kind for each in rows_of.values() for row in each}
+    in_use = ((name, number) for number, name in config.names.items() if number in kinds)
+    problems += class_names.shared_names(in_use, config.file)
     ids: dict[str, Id] = {name: number for number, name in config.names.items()}
     splits = {name: Split([*map(record, listed)], ids) for name, listed in pairs.splits.items()}
     return DataSet("yolo", splits, problems, frozenset(pairs.left_out))
