@@ -1,6 +1,7 @@
 """Lays each image's detections beside its labels, for the pictures in the report."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ class Compared:
         crowd = np.array([each.crowd for each in record.objects], bool)
         same = np.array(names, object)[:, None] == [each.name for each in record.objects]
         within = iou(self.boxes, self.true_boxes[crowd], of_first=True)
-        self.on_crowd = (within * same[:, crowd] >= MATCH_FROM).any(axis=1)
+        regions = fields.labelled(replace(record, objects=record.ignored), ["boxes"]).boxes
+        covered = np.hstack([within * same[:, crowd], iou(self.boxes, regions, of_first=True)])
+        self.on_crowd = (covered >= MATCH_FROM).any(axis=1)
         self.right = np.zeros(len(results), bool)
         self.found_at = np.zeros(len(crowd))  # the score of the detection that finds each object
         open_pairs = self.iou * (same & ~crowd)
