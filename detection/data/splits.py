@@ -13,7 +13,7 @@ from configs.messages import log
 from configs.schema import Data, Params, is_url
 from configs.task import Task
 from dataloader import crowds, datasets, fields, near_copies, problems, statistics
-from dataloader.folder import split_named
+from dataloader.folder import split_named, split_of_folder
 from dataloader.formats import coco
 from dataloader.records import DataSet, Problem, Split
 from detection.data import classes, held_out
@@ -79,6 +79,8 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
         return for_evaluation(more, other)
 
     val = apart(where.val_path) if where.val_path else val
+    if val and not val.class_counts():
+        _refuse_unmatched_validation_labels(data.problems)
     tenth = None
     if val is None:
         if len(train.records) < 2:
@@ -153,6 +155,14 @@ def _require_objects_to_learn(train: Split, skip_crowds: bool, path: object) -> 
             "are marked as crowds or as difficult, and those are ignored. If they are single "
             "objects, set input.crowds_as_objects=true."
         )
+
+
+def _refuse_unmatched_validation_labels(found: list[Problem]) -> None:
+    """An image without a label file may be background, but not when its labels lie beside it."""
+    unmatched = (each for each in found if each.kind in ("missing_image", "ambiguous_image"))
+    if lost := [each for each in unmatched if split_of_folder(each.file) == "val"]:
+        fault = "The validation images have no objects, because no label file matches one."
+        raise InputError(f"{fault} {problems.summarise(lost)[0]}")
 
 
 def _nothing_to_score(whole: Split, sample: Split, kept: Split) -> str | None:

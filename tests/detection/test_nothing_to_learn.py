@@ -5,6 +5,7 @@ import pytest
 import detection
 from detection.data import splits
 from tests.builders import toy, write_coco
+from tests.dataloader.test_matching import ROW, write as write_files
 
 CAT, DOG, CROWD = {"category_id": 1}, {"category_id": 2}, {"category_id": 1, "iscrowd": 1}
 
@@ -55,3 +56,12 @@ def test_crowds_that_count_as_objects_can_be_learnt(tmp_path, caplog):
 def test_validation_data_with_nothing_to_score_is_named(objects, override, cause, tmp_path, caplog):
     splits.read(toy(override), write(tmp_path, [CAT], objects), detection.Task())
     assert f"Nothing can be scored on val, so its AP will be null: {cause}" in caplog.text
+
+
+def test_validation_images_whose_label_files_all_miss_them_are_no_background(tmp_path):
+    files = {"data.yaml": "train: train/images\nval: valid/images\nnames: [crate]"}
+    files |= {"valid/images/a.png": None, "valid/labels/3f2a-a.txt": ROW}
+    for n in range(9):
+        files |= {f"train/images/{n}.png": None, f"train/labels/{n}.txt": ROW}
+    with pytest.raises(detection.InputError, match=r"no label file matches.*3f2a-a\.txt"):
+        splits.read(toy(), write_files(tmp_path, files), detection.Task())
