@@ -7,8 +7,8 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.messages import log
-from dataloader.folder import grouped
-from dataloader.records import DataSet, Object
+from dataloader.folder import Folder, grouped
+from dataloader.records import DataSet, Object, Problem
 
 # Converters round to whole pixels, and some shift VOC's corners by one.
 _TOLERANCE = 1.5
@@ -28,6 +28,13 @@ def choose(found: Sequence[DataSet], origin: Path) -> DataSet:
         listed = " and ".join(each.format for each in others)
         log.info("The labels are read as %s. Those in %s agree with them.", best.format, listed)
     return best
+
+
+def passed_over(chosen: DataSet, other: DataSet | None, folder: Folder) -> list[Problem]:
+    """A problem if labels of a later rank differ from those that are read."""
+    if not (other and (difference := _difference(chosen, other))):
+        return []
+    return [Problem("other_labels", folder.path, f"{other.format}, where {difference}")]
 
 
 def _detail(data: DataSet) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Opens a data set of any format, and shapes its splits and classes for a run."""
 
+import contextlib
 import importlib
 import os
 import pkgutil
@@ -12,7 +13,7 @@ import numpy as np
 from configs.errors import InputError
 from configs.schema import is_url
 from dataloader import agreement, dataset_warnings, formats, images, label_repair, matching
-from dataloader.folder import Folder, read_json
+from dataloader.folder import Folder, grouped, read_json
 from dataloader.formats import tfrecord
 from dataloader.records import DataSet, Id, Record, Split, in_bulk
 
@@ -41,19 +42,22 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
         raise InputError(f"--format cannot be '{format_}': give one of {', '.join(names)}.")
     tried = [format_] if format_ else names
     readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in tried]
-    last = [each for each in readers if getattr(each, "IS_LAST_RESORT", False)]
-    found = [data for each in readers if each not in last and (data := each.read(folder))]
-    found = found or [data for each in last if (data := each.read(folder))]
-    if not found:
-        for path in folder.files(".json"):  # labels that were cut short may have no known key
-            read_json(path)
-        holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
-        raise InputError(
-            f"{folder.path} holds {holds} in a known format: {', '.join(tried)}. "
-            "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
-            "beside them, in a folder `images` beside `labels`, or named with --images."
-        )
-    return matching.with_unlabelled_images(agreement.choose(found, folder.path), folder)
+    ranks = grouped(readers, lambda reader: getattr(reader, "RANK", formats.EXCHANGE))
+    for rank in sorted(ranks):
+        if found := [data for each in ranks[rank] if (data := each.read(folder))]:
+            data = agreement.choose(found, folder.path)
+            for reader in ranks[formats.TOOLS_OWN] if rank < formats.TOOLS_OWN else ():
+                with contextlib.suppress(InputError):  # a fault in labels that are not used
+                    data.problems.extend(agreement.passed_over(data, reader.read(folder), folder))
+            return matching.with_unlabelled_images(data, folder)
+    for path in folder.files(".json"):  # labels that were cut short may have no known key
+        read_json(path)
+    holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
+    raise InputError(
+        f"{folder.path} holds {holds} in a known format: {', '.join(tried)}. "
+        "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
+        "beside them, in a folder `images` beside `labels`, or named with --images."
+    )
 
 
 def hold_out(split: Split, seed: int) -> tuple[Split, Split]:

@@ -40,6 +40,8 @@ KINDS = {
         is_fault=False),
     "extra_annotation": Kind("Annotations left out because their image has another",
         "Delete the wrong one, or mark the right one as ground truth.", is_fault=False),
+    "other_labels": Kind("Formats left out whose labels differ from those that are read",
+        "If they are the right ones, choose them with --format.", is_fault=False),
     "unreadable_image": Kind("Unreadable images skipped", "Replace them.", "image"),
     "unsupported_image": Kind("Images skipped whose type is not supported",
         "Convert them to 8-bit PNG or JPEG.", "image"),

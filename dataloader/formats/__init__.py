@@ -4,5 +4,8 @@
 
 It returns None where the folder holds nothing of its format, and leaves checking to
 `dataloader.label_repair`. Every module here is tried, so a new format touches no other file.
-One that sets `IS_LAST_RESORT = True` is tried only where no other has found labels.
+A module may set a later `RANK`, and is then read only where no earlier rank has found labels.
 """
+
+# A tool's own project file, and masks, often lie beside the export that was made from them.
+EXCHANGE, TOOLS_OWN, MASKS = range(3)

@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from configs.errors import InputError
-from dataloader import image_lists, matching, shapes
+from dataloader import formats, image_lists, matching, shapes
 from dataloader.folder import Folder, grouped, opening, read_lines
 from dataloader.records import DataSet, Object, Problem, Record
 
+RANK = formats.TOOLS_OWN
 _NUMBERS = 14  # in a row without a score
 _SAMPLED_FILES = 5  # of each folder, to tell what it holds
 _ROW = (

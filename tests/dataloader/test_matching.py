@@ -301,6 +301,16 @@ def test_formats_that_agree_are_taken_and_others_are_refused_with_their_differen
     assert datasets.read(tmp_path, format_="voc").format == "voc"
 
 
+@pytest.mark.parametrize(("width", "expected"), [(10, []), (30, ["other_labels"]), ("x", [])])
+def test_an_export_goes_before_the_tools_own_file(width, expected, tmp_path):
+    box = f'<box label="crate" xtl="0" ytl="0" xbr="{width}" ybr="9"/>'
+    image = f'<image id="0" name="a.png" width="{SIDE}" height="{SIDE}">{box}</image>'
+    files = {"annotations.xml": f"<annotations><version>1.1</version>{image}</annotations>"}
+    files |= as_coco({"images/a.png": 10}) | {"images/a.png": None}
+    data = datasets.read(write(tmp_path, files))
+    assert (data.format, [each.kind for each in data.problems]) == ("coco", expected)
+
+
 @pytest.mark.parametrize("layout", ["yolo", "voc", "labelme", "coco", "csv"])
 def test_broken_files_of_other_purposes_are_passed_over(layout, tmp_path):
     strays = {"notes.json": "{to do", "camera.xml": "<a><b>", "hints.yaml": "[: a", "x.csv": 'a,"'}

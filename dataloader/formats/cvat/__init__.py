@@ -5,11 +5,13 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from dataloader import image_lists, xml_files
+from dataloader import formats, image_lists, xml_files
 from dataloader.folder import Folder, opening, split_named
 from dataloader.formats.cvat import elements, tracks
 from dataloader.formats.cvat.elements import Frame
 from dataloader.records import DataSet, Problem, Record
+
+RANK = formats.TOOLS_OWN
 
 
 class _Near(NamedTuple):

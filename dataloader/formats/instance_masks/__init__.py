@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from configs.errors import InputError
 from configs.messages import log
-from dataloader import matching, shapes
+from dataloader import formats, matching, shapes
 from dataloader.folder import Folder, grouped
 from dataloader.formats.instance_masks import class_masks, files, pixels
 from dataloader.formats.instance_masks.files import Masks
 from dataloader.records import DataSet, Object, Problem, Record
 
-# Masks often lie beside the COCO or VOC files that were made from them, which say more.
-IS_LAST_RESORT = True
+RANK = formats.MASKS
 
 # Past this share of objects in several pieces, occlusion is no longer the likely cause.
 _SPLIT_SHARE, _SPLIT_SHARE_IF_BINARY = 1 / 3, 1 / 10

@@ -8,12 +8,13 @@ from pathlib import Path, PureWindowsPath
 
 from configs.errors import InputError
 from configs.messages import log
-from dataloader import image_lists, images, matching, shapes
+from dataloader import formats, image_lists, images, matching, shapes
 from dataloader.folder import Folder, grouped, mentions, opening, read_json
 from dataloader.formats.label_studio import regions, tasks, urls
 from dataloader.formats.label_studio.tasks import Annotation
 from dataloader.records import DataSet, Problem, Record
 
+RANK = formats.TOOLS_OWN
 _TOOL = "Label Studio"
 _ASPECT_TOLERANCE = 0.02
 

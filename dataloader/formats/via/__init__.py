@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dataloader import image_lists, shapes
+from dataloader import formats, image_lists, shapes
 from dataloader.folder import Folder, grouped, opening, read_json
 from dataloader.formats.via import classes, versions
 from dataloader.formats.via.versions import Entry, Region
 from dataloader.records import DataSet, Object, Problem, Record
 
+RANK = formats.TOOLS_OWN
 _EARLY_KEYS = ('"_via_', '"regions"', '"file_attributes"', '"fileref"', '"vid_list"', '"aname"')
 _CLOSED = 0.1  # a line whose ends are within this share of its extent is an outline
 
