@@ -12,9 +12,11 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.schema import is_url
-from dataloader import agreement, dataset_warnings, formats, images, label_repair, matching
-from dataloader.folder import Folder, grouped, read_json
+from dataloader import formats, images
+from dataloader.checks import dataset_warnings, label_repair
 from dataloader.formats import tfrecord
+from dataloader.reading import agreement, matching
+from dataloader.reading.folder import Folder, grouped, read_json
 from dataloader.records import DataSet, Id, Record, Split, in_bulk
 
 

@@ -11,7 +11,8 @@ from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
 from configs.task import Task
-from dataloader import affine, crowds, fields, images, problems
+from dataloader import affine, fields, images
+from dataloader.checks import crowds, problems
 from dataloader.fields import boxes
 from dataloader.records import Record, Split
 

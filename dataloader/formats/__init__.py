@@ -3,7 +3,7 @@
     def read(folder: Folder) -> DataSet | None
 
 It returns None where the folder holds nothing of its format, and leaves checking to
-`dataloader.label_repair`. Every module here is tried, so a new format touches no other file.
+`dataloader.checks.label_repair`. Every module here is tried, so a new format touches no other file.
 A module may set a later `RANK`, and is then read only where no earlier rank has found labels.
 """
 

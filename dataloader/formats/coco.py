@@ -12,9 +12,11 @@ from typing_extensions import TypedDict
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.task import built_in_fields
-from dataloader import class_names, crowds, fields, masks, matching, turned_boxes
-from dataloader.folder import Folder, mentions, one_per_split, read_json
-from dataloader.problems import summarise
+from dataloader import fields, masks
+from dataloader.checks import class_names, crowds
+from dataloader.checks.problems import summarise
+from dataloader.reading import matching, turned_boxes
+from dataloader.reading.folder import Folder, mentions, one_per_split, read_json
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
 _Id = Annotated[Id, BeforeValidator(plain_id)]

@@ -7,8 +7,9 @@ Roboflow writes a file per split and labelImg a file per image, with the keys `i
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from dataloader import formats, image_lists, shapes
-from dataloader.folder import Folder, opening, read_json
+from dataloader import formats
+from dataloader.reading import image_lists, shapes
+from dataloader.reading.folder import Folder, opening, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
 RANK = formats.TOOLS_OWN

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
 from configs.errors import InputError, blaming
-from dataloader import matching
-from dataloader.folder import Folder, one_per_split, read_lines
+from dataloader.reading import matching
+from dataloader.reading.folder import Folder, one_per_split, read_lines
 from dataloader.records import DataSet, Object, Record
 
 _SIZE = ("height", "width")

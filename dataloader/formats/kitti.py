@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from configs.errors import InputError
-from dataloader import formats, image_lists, matching, shapes
-from dataloader.folder import Folder, grouped, opening, read_lines
+from dataloader import formats
+from dataloader.reading import image_lists, matching, shapes
+from dataloader.reading.folder import Folder, grouped, opening, read_lines
 from dataloader.records import DataSet, Object, Problem, Record
 
 RANK = formats.TOOLS_OWN

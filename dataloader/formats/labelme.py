@@ -11,8 +11,9 @@ import numpy as np
 
 from configs import limits
 from configs.errors import blaming
-from dataloader import images, masks, matching
-from dataloader.folder import Folder, mentions, read_json
+from dataloader import images, masks
+from dataloader.reading import matching
+from dataloader.reading.folder import Folder, mentions, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
 # `oriented_rectangle`, and X-AnyLabeling's `rotation`, list their four corners as a polygon does.

@@ -17,10 +17,12 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from configs.errors import InputError, blaming
-from dataloader import class_names, crowds, images, masks, tfrecord_index
-from dataloader.folder import Folder, grouped, split_named
+from dataloader import images, masks
+from dataloader.checks import class_names, crowds
+from dataloader.reading import tfrecord_index
+from dataloader.reading.folder import Folder, grouped, split_named
+from dataloader.reading.tfrecord_index import ADVICE
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
-from dataloader.tfrecord_index import ADVICE
 
 _NAME = re.compile(r"\.(tfrecords?|record)(-\d+-of-\d+)?$|-\d+-of-\d+$", re.IGNORECASE)
 _CORNERS = [f"image/object/bbox/{name}" for name in ("ymin", "xmin", "ymax", "xmax")]

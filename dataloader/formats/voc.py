@@ -8,8 +8,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 from configs.errors import InputError, blaming, some_of
-from dataloader import affine, masks, matching, xml_files
-from dataloader.folder import Folder, grouped, mentions, read_lines, split_named
+from dataloader import affine, masks
+from dataloader.reading import matching, xml_files
+from dataloader.reading.folder import Folder, grouped, mentions, read_lines, split_named
 from dataloader.records import DataSet, Object, Problem, Record
 
 

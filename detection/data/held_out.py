@@ -12,7 +12,7 @@ from configs.errors import blaming
 from configs.messages import log
 from configs.schema import Input
 from dataloader import datasets
-from dataloader.folder import grouped
+from dataloader.reading.folder import grouped
 from dataloader.records import Record, Split
 from detection.storage.checkpoints import Checkpoints
 from modeling.weights.model_folder import MANIFEST, Manifest, ModelFolder

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from configs.schema import Params
-from dataloader import crowds, dataset_warnings, datasets, problems, statistics
+from dataloader import datasets, statistics
+from dataloader.checks import crowds, dataset_warnings, problems
 from dataloader.records import DataSet, Split
 
 

@@ -12,9 +12,10 @@ from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Data, Params, is_url
 from configs.task import Task
-from dataloader import crowds, datasets, fields, near_copies, problems, statistics
-from dataloader.folder import split_named, split_of_folder
+from dataloader import datasets, fields, statistics
+from dataloader.checks import crowds, near_copies, problems
 from dataloader.formats import coco
+from dataloader.reading.folder import split_named, split_of_folder
 from dataloader.records import DataSet, Problem, Split
 from detection.data import classes, held_out
 from modeling.weights.model_folder import Manifest

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from configs.errors import InputError, blaming, some_of
 from configs.messages import log
-from dataloader.folder import grouped, read_json
+from dataloader.reading.folder import grouped, read_json
 from dataloader.records import Id
 
 Parts = tuple[str, ...]

@@ -16,7 +16,7 @@ from configs.messages import log
 from configs.schema import Data
 from configs.task import built_in_fields
 from dataloader import datasets, demo, images
-from dataloader.folder import files_under
+from dataloader.reading.folder import files_under
 from dataloader.records import DataSet, Record
 from detection import fields, terminal
 from detection.data import held_out

@@ -15,8 +15,9 @@ from PIL import Image, ImageOps
 
 from configs.errors import InputError, some_of
 from configs.messages import log
-from dataloader import crowds, datasets, images
-from dataloader.folder import files_under, image_files
+from dataloader import datasets, images
+from dataloader.checks import crowds
+from dataloader.reading.folder import files_under, image_files
 from dataloader.records import Split
 from detection import terminal
 from detection.predicting import tiles

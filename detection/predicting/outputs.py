@@ -12,7 +12,7 @@ from PIL import Image
 from configs.errors import InputError
 from configs.messages import log
 from dataloader import images, video
-from dataloader.folder import files_under
+from dataloader.reading.folder import files_under
 from detection import terminal
 from detection.predicting import drawing
 from detection.predicting.detector import Detector, Tile

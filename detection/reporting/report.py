@@ -19,7 +19,7 @@ from configs.schema import Data, Input, Params, is_url
 from configs.section import Section
 from configs.task import Task
 from configs.training import Eval
-from dataloader import problems
+from dataloader.checks import problems
 from dataloader.records import in_bulk
 from detection import terminal
 from detection.data import splits

@@ -10,7 +10,8 @@ from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
 from configs.task import ImageSpec
-from dataloader import dataset_warnings, problems, statistics
+from dataloader import statistics
+from dataloader.checks import dataset_warnings, problems
 from dataloader.records import Split
 from modeling.architecture.backbone import backbone_class, known_backbones
 from modeling.metrics.coco import fitting_limit

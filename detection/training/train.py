@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params, is_url
-from dataloader import demo, tfrecord_index
+from dataloader import demo
+from dataloader.reading import tfrecord_index
 from detection import settings, terminal
 from detection.data import splits
 from detection.devices.team import Team

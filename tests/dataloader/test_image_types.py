@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from configs.errors import InputError
-from dataloader import datasets, images, label_repair, problems
-from dataloader.folder import image_files
+from dataloader import datasets, images
+from dataloader.checks import label_repair, problems
+from dataloader.reading.folder import image_files
 from detection.predicting import outputs
 from tests.builders import write_image, write_voc
 

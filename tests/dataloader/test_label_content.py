@@ -8,7 +8,8 @@ import pytest
 from pycocotools import mask as rle
 
 import detection
-from dataloader import dataset_warnings, datasets, masks, problems
+from dataloader import datasets, masks
+from dataloader.checks import dataset_warnings, problems
 from dataloader.formats import tfrecord
 from tests.builders import ROOT, write_coco
 from tests.dataloader.label_files import kinds, objects, write_annotations, write_labels

@@ -13,8 +13,8 @@ from PIL import Image
 
 from configs.errors import InputError
 from dataloader import datasets
-from dataloader.folder import Folder
-from dataloader.matching import Matcher, Wanted
+from dataloader.reading.folder import Folder
+from dataloader.reading.matching import Matcher, Wanted
 
 SEEDS = 25
 SIDE = 200

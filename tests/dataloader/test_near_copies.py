@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import detection
-from dataloader import datasets, images, label_repair, thumbnails
+from dataloader import datasets, images
+from dataloader.checks import label_repair, thumbnails
 from dataloader.formats import tfrecord
 from detection.data import splits
 from tests.builders import toy, write_voc

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from configs.errors import InputError
-from dataloader import datasets, images, masks, problems
+from dataloader import datasets, images, masks
+from dataloader.checks import problems
 from tests.builders import write_coco, write_image, write_voc
 
 

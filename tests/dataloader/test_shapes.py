@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from dataloader import masks, shapes
+from dataloader import masks
+from dataloader.reading import shapes
 
 
 @pytest.mark.parametrize("seed", range(20))

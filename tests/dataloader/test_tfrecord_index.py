@@ -5,8 +5,9 @@ import os
 import numpy as np
 import pytest
 
-from dataloader import datasets, images, tfrecord_index
+from dataloader import datasets, images
 from dataloader.formats import tfrecord
+from dataloader.reading import tfrecord_index
 from tests.builders import write_coco
 
 

@@ -5,10 +5,11 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from dataloader import formats, image_lists, xml_files
-from dataloader.folder import Folder, opening, split_named
+from dataloader import formats
 from dataloader.formats.cvat import elements, tracks
 from dataloader.formats.cvat.elements import Frame
+from dataloader.reading import image_lists, xml_files
+from dataloader.reading.folder import Folder, opening, split_named
 from dataloader.records import DataSet, Problem, Record
 
 RANK = formats.TOOLS_OWN

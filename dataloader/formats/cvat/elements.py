@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from configs import limits
-from dataloader import shapes
+from dataloader.reading import shapes
 from dataloader.records import Object
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from configs.errors import InputError
-from dataloader.folder import grouped
 from dataloader.formats.cvat.elements import Frame
+from dataloader.reading.folder import grouped
 from dataloader.records import Problem
 
 _NUMBERED = re.compile(r"(.*?)(\d+)")

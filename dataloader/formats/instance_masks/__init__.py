@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from configs.errors import InputError
 from configs.messages import log
-from dataloader import formats, matching, shapes
-from dataloader.folder import Folder, grouped
+from dataloader import formats
 from dataloader.formats.instance_masks import class_masks, files, pixels
 from dataloader.formats.instance_masks.files import Masks
+from dataloader.reading import matching, shapes
+from dataloader.reading.folder import Folder, grouped
 from dataloader.records import DataSet, Object, Problem, Record
 
 RANK = formats.MASKS

@@ -6,7 +6,7 @@ import numpy as np
 
 from configs.errors import InputError, blaming
 from dataloader import images
-from dataloader.folder import read_lines
+from dataloader.reading.folder import read_lines
 
 
 class ClassMask:

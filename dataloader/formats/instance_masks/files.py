@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dataloader.folder import Folder, grouped, image_files
+from dataloader.reading.folder import Folder, grouped, image_files
 
 LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
 

@@ -8,10 +8,11 @@ from pathlib import Path, PureWindowsPath
 
 from configs.errors import InputError
 from configs.messages import log
-from dataloader import formats, image_lists, images, matching, shapes
-from dataloader.folder import Folder, grouped, mentions, opening, read_json
+from dataloader import formats, images
 from dataloader.formats.label_studio import regions, tasks, urls
 from dataloader.formats.label_studio.tasks import Annotation
+from dataloader.reading import image_lists, matching, shapes
+from dataloader.reading.folder import Folder, grouped, mentions, opening, read_json
 from dataloader.records import DataSet, Problem, Record
 
 RANK = formats.TOOLS_OWN

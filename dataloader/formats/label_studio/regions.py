@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from configs import limits
-from dataloader import shapes
+from dataloader.reading import shapes
 from dataloader.records import Object
 
 GEOMETRY = ("x", "y", "width", "height", "radiusX", "points", "rle", "vertices", "imageDataURL")

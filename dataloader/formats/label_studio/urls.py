@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from dataloader.folder import grouped
+from dataloader.reading.folder import grouped
 
 # An upload is stored behind a random prefix: eight hexadecimal digits, or 32 in early versions.
 _UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?((?:[0-9a-f]{8}-|[0-9a-f]{32}-)?([^/]+))")

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dataloader import formats, image_lists, shapes
-from dataloader.folder import Folder, grouped, opening, read_json
+from dataloader import formats
 from dataloader.formats.via import classes, versions
 from dataloader.formats.via.versions import Entry, Region
+from dataloader.reading import image_lists, shapes
+from dataloader.reading.folder import Folder, grouped, opening, read_json
 from dataloader.records import DataSet, Object, Problem, Record
 
 RANK = formats.TOOLS_OWN

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from configs.errors import InputError, some_of
 from configs.messages import log
-from dataloader import shapes
 from dataloader.formats.via.versions import Entry, Region
+from dataloader.reading import shapes
 
 # What the class attribute is called. A pattern counts only where no name fits an earlier one.
 _USUAL_NAMES = (

@@ -4,11 +4,12 @@ import contextlib
 from pathlib import Path
 
 from configs.errors import InputError
-from dataloader import class_names, images
-from dataloader.folder import Folder
+from dataloader import images
+from dataloader.checks import class_names
 from dataloader.formats import kitti
 from dataloader.formats.yolo import config as configs, rows
 from dataloader.formats.yolo.pairs import Pairs
+from dataloader.reading.folder import Folder
 from dataloader.records import DataSet, Id, Problem, Record, Split
 
 

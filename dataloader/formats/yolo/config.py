@@ -11,7 +11,7 @@ import yaml
 
 from configs import limits, yaml_text
 from configs.errors import InputError, blaming, some_of
-from dataloader.folder import Folder, mentions, read_lines, split_named
+from dataloader.reading.folder import Folder, mentions, read_lines, split_named
 
 
 class Config(NamedTuple):

@@ -6,11 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from configs.errors import InputError, some_of
-from dataloader.folder import Folder, files_under, grouped, image_files, read_lines, split_named
 from dataloader.formats.yolo import rows
 from dataloader.formats.yolo.config import Config, existing_end
 from dataloader.images import SUFFIXES
-from dataloader.matching import Matcher, Wanted, folded
+from dataloader.reading.folder import (
+    Folder,
+    files_under,
+    grouped,
+    image_files,
+    read_lines,
+    split_named,
+)
+from dataloader.reading.matching import Matcher, Wanted, folded
 from dataloader.records import Problem
 
 _LAST_IMAGES = re.compile(r"(?i)(.*[/\\])(?:jpeg)?images(?=[/\\]|$)")

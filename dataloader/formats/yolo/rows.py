@@ -10,7 +10,7 @@ import numpy as np
 
 from configs.errors import InputError, blaming
 from dataloader import masks
-from dataloader.folder import read_lines
+from dataloader.reading.folder import read_lines
 from dataloader.records import Object
 
 _FORM = "A row is a class number and then centre x, y, width, height, or a polygon's x y pairs."

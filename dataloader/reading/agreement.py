@@ -7,7 +7,7 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.messages import log
-from dataloader.folder import Folder, grouped
+from dataloader.reading.folder import Folder, grouped
 from dataloader.records import DataSet, Object, Problem
 
 # Converters round to whole pixels, and some shift VOC's corners by one.

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from configs.errors import some_of
-from dataloader.folder import SPLIT_WORDS, Folder, grouped, split_named
+from dataloader.reading.folder import SPLIT_WORDS, Folder, grouped, split_named
 from dataloader.records import DataSet, Problem, Record
 
 # Words in a folder's name that say what kind of file it holds, and not which ones.

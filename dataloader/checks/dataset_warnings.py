@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from itertools import combinations, compress
 from pathlib import Path
 
-from dataloader import crowds, near_copies, statistics
-from dataloader.folder import grouped
+from dataloader import statistics
+from dataloader.checks import crowds, near_copies
+from dataloader.reading.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
 _TOO_SMALL = 3  # pixels across, in the model's input

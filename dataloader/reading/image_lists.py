@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from configs.errors import InputError, blaming
-from dataloader import matching
-from dataloader.folder import Folder, grouped
+from dataloader.reading import matching
+from dataloader.reading.folder import Folder, grouped
 from dataloader.records import DataSet, Object, Problem, Record
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)

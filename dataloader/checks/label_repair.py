@@ -9,7 +9,8 @@ from functools import partial
 
 from configs import limits
 from configs.errors import InputError
-from dataloader import box_layouts, class_names, images, repeated_images, thumbnails
+from dataloader import images
+from dataloader.checks import box_layouts, class_names, repeated_images, thumbnails
 from dataloader.image_types import UnsupportedImage
 from dataloader.records import DataSet, Object, Problem, Record
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from configs.errors import some_of
-from dataloader.folder import grouped
+from dataloader.reading.folder import grouped
 from dataloader.records import Problem, Record, Split
 
 

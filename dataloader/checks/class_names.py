@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from configs.errors import some_of
-from dataloader.folder import grouped
+from dataloader.reading.folder import grouped
 from dataloader.records import Id, Problem, Split
 
 

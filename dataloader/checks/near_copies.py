@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from configs.errors import InputError
-from dataloader import images, thumbnails
-from dataloader.folder import grouped
+from dataloader import images
+from dataloader.checks import thumbnails
+from dataloader.reading.folder import grouped
 from dataloader.records import Problem, Record
 
 _SAME_SCENE = 0.6  # the share of two pictures that must agree

@@ -1,0 +1,1 @@
+"""Finds, repairs and reports the faults of a data set, whatever its format."""
