@@ -11,25 +11,18 @@ import functools
 import itertools
 import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from configs.errors import some_of
-from dataloader.reading.folder import SPLIT_WORDS, Folder, grouped, split_named
+from dataloader.reading import places
+from dataloader.reading.folder import Folder, grouped, split_named
+from dataloader.reading.places import Place, folded, folded_parts, is_foreign
 from dataloader.records import DataSet, Problem, Record
 
-# Words in a folder's name that say what kind of file it holds, and not which ones.
-_KINDS_OF_FILE = re.compile(
-    r"(jpe?g|png)?(image|img|photo|picture|pic)s?|jpe?gs?|pngs?|(label|annotation|annot|ann)s?"
-    r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
-    + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
-)
-_URL = re.compile(r"\w{2,}://[^/]*(?P<path>/[^?#]*).*")
 _RENDERED_LABELS = re.compile(r"Segmentation(Class|Object)\w*")  # VOC's folders of label images
 
 
@@ -39,12 +32,6 @@ class Wanted(NamedTuple):
     label_file: Path
     name: str  # as written there, perhaps as a path on another machine; it may be empty
     is_named_after: bool = False  # whether the label file has the name of its image
-
-
-class _Place(NamedTuple):
-    folders: tuple[str, ...]  # without the words that mirrored folders differ in
-    stem: str
-    split: str | None
 
 
 def locate(
@@ -59,7 +46,7 @@ def locate(
     records = [record for split in data.splits.values() for record in split.records]
 
     def wanted_by(record: Record) -> Wanted:
-        return Wanted(record.label_file, _without_host(record.written), named_after)
+        return Wanted(record.label_file, places.without_host(record.written), named_after)
 
     wanted = [*map(wanted_by, (*records, *unlisted))]
     matcher = Matcher(folder, folder.images())
@@ -102,7 +89,7 @@ class Matcher:
         self._folder, self.notices = folder, list[Problem]()
         self.rivals: dict[Wanted, list[Path]] = {}  # images that fit a label equally well
         self._named_but_taken: dict[Wanted, Path] = {}
-        self._places = {path: _place(folder.parts_of(path), path.stem) for path in images}
+        self._places = {path: places.of(folder.parts_of(path), path.stem) for path in images}
         self._splits = {place.split for place in self._places.values()}
         self._mirrored = grouped(self._places, lambda path: self._places[path][:2])
         self._beside = grouped(self._places, lambda path: (path.parent, folded(path.stem)))
@@ -112,7 +99,7 @@ class Matcher:
         return grouped(self._places, self._whole_path)
 
     def _whole_path(self, image: Path) -> tuple[str, ...]:
-        return _folded_parts((*self._folder.parts_of(image), image.name))
+        return folded_parts((*self._folder.parts_of(image), image.name))
 
     def match(self, wanted: Iterable[Wanted], taken: Iterable[Path] = ()) -> dict[Wanted, Path]:
         """The images that were found. Those that are `taken` are never matched loosely."""
@@ -176,7 +163,7 @@ class Matcher:
         return [path] if is_allowed and (path in self._places or os.path.isfile(path)) else []
 
     def _in_a_mirror(self, each: Wanted) -> list[Path]:
-        if not each.is_named_after and _is_foreign(each.name):
+        if not each.is_named_after and is_foreign(each.name):
             return []
         place, suffix = self._place_of(each), folded(os.path.splitext(each.name)[1])
         split = place.split if place.split in self._splits else None
@@ -189,8 +176,8 @@ class Matcher:
 
     def _after_a_prefix(self, group: list[Wanted]) -> dict[Wanted, Path]:
         """Paths of another machine, without as few of their shared first folders as will do."""
-        foreign = (each for each in group if not each.is_named_after and _is_foreign(each.name))
-        written = {each: _folded_parts(PureWindowsPath(each.name).parts) for each in foreign}
+        foreign = (each for each in group if not each.is_named_after and is_foreign(each.name))
+        written = {each: folded_parts(PureWindowsPath(each.name).parts) for each in foreign}
         levels = zip(*(parts[:-1] for parts in written.values()), strict=False)
         shared = list(itertools.takewhile(lambda names: len(set(names)) == 1, levels))
         for start in range(len(shared) + 1):
@@ -231,11 +218,13 @@ class Matcher:
         }
         longest = max(len(place.folders) for place in (*ours.values(), *theirs.values()))
         for length in range(longest + 1):
-            labels = grouped(ours, functools.partial(_end, places=ours, length=length))
-            images = grouped(theirs, functools.partial(_end, places=theirs, length=length))
+            labels = grouped(ours, functools.partial(places.end, places=ours, length=length))
+            images = grouped(theirs, functools.partial(places.end, places=theirs, length=length))
             if len(labels) == len(ours) and len(images) == len(theirs):
                 pairs = {each: images[end][0] for end, (each,) in labels.items() if end in images}
-                is_one_tree = all(_share_a_top(x.values(), length) for x in (ours, self._places))
+                is_one_tree = all(
+                    places.share_a_top(x.values(), length) for x in (ours, self._places)
+                )
                 pairs = {
                     each: image
                     for each, image in pairs.items()
@@ -262,62 +251,32 @@ class Matcher:
         """Whether only the set's top folder differs, as in `gt/clip/` and `frames/clip/`."""
         folders = self._folder.parts_of(each.label_file if each.is_named_after else image)
         depth = sum(not split_named(name) for name in folders)
-        return depth == length + 1 and (each.is_named_after or _is_foreign(each.name))
+        return depth == length + 1 and (each.is_named_after or is_foreign(each.name))
 
     def _ends_in(self, each: Wanted, image: Path) -> bool:
         """Whether the label states the image's whole path here, under another machine's folder."""
-        here, written = self._whole_path(image), _folded_parts(PureWindowsPath(each.name).parts)
-        return not each.is_named_after and _is_foreign(each.name) and written[-len(here) :] == here
+        here, written = self._whole_path(image), folded_parts(PureWindowsPath(each.name).parts)
+        return not each.is_named_after and is_foreign(each.name) and written[-len(here) :] == here
 
-    def _place_of(self, each: Wanted) -> _Place:
+    def _place_of(self, each: Wanted) -> Place:
         home = self._folder.parts_of(each.label_file)
         if each.is_named_after:
-            return _place(home, each.label_file.stem)
+            return places.of(home, each.label_file.stem)
         name = PureWindowsPath(each.name)  # it takes both kinds of slash
         parts = name.parent.parts[bool(name.anchor) :]
         own = split_named(*home, each.label_file.name)
-        if _is_foreign(each.name):  # of its folders, only the nearest says which split it is in
-            return _place(parts, name.stem)._replace(split=split_named(*parts[-2:]) or own)
-        place = _place((*home, *parts), name.stem)
+        if is_foreign(each.name):  # of its folders, only the nearest says which split it is in
+            return places.of(parts, name.stem)._replace(split=split_named(*parts[-2:]) or own)
+        place = places.of((*home, *parts), name.stem)
         return place._replace(split=split_named(*parts) or own)
-
-
-def _place(folders: tuple[str, ...], stem: str) -> _Place:
-    return _Place(_distinctive(folders), folded(stem), split_named(*folders))
-
-
-@functools.lru_cache(maxsize=4096)
-def _distinctive(folders: tuple[str, ...]) -> tuple[str, ...]:
-    """`images/train/north_imgs` and `train/labels/north` both give `north`."""
-    words = (re.split(r"[\s_.-]+", folded(name)) for name in folders)
-    kept = (" ".join(w for w in each if w and not _KINDS_OF_FILE.fullmatch(w)) for each in words)
-    return tuple(filter(None, kept))
-
-
-def _end(key: object, places: dict, length: int) -> tuple[str, ...]:
-    return (*places[key].folders, places[key].stem)[-length - 1 :]
-
-
-def _share_a_top(places: Iterable[_Place], length: int) -> bool:
-    """Whether they differ in nothing above their last `length` folders."""
-    return len({place.folders[: -length or None] for place in places}) == 1
 
 
 def _home(each: Wanted) -> Path:
     return each.label_file.parent if each.is_named_after else each.label_file
 
 
-def _without_host(name: str) -> str:
-    """A URL counts as a path on another machine."""
-    return unquote(url["path"]) if (url := _URL.fullmatch(name)) else name
-
-
 def _is_bare(each: Wanted) -> bool:
     return not each.is_named_after and len(PureWindowsPath(each.name).parts) == 1
-
-
-def _is_foreign(name: str) -> bool:
-    return bool(PureWindowsPath(name).anchor) or name.startswith("..")
 
 
 def _tests_of_a_name(each: Wanted) -> Sequence[Callable[[Path], bool]]:
@@ -330,12 +289,3 @@ def _described(each: Wanted) -> str:
     if each.is_named_after:
         return f"the image of {each.label_file}"
     return f"'{each.name}' of {each.label_file}"
-
-
-def _folded_parts(parts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(map(folded, parts))
-
-
-def folded(name: str) -> str:
-    """Windows ignores case, and macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name).casefold()

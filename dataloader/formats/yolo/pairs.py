@@ -17,7 +17,8 @@ from dataloader.reading.folder import (
     read_lines,
     split_named,
 )
-from dataloader.reading.matching import Matcher, Wanted, folded
+from dataloader.reading.matching import Matcher, Wanted
+from dataloader.reading.places import folded
 from dataloader.records import Problem
 
 _LAST_IMAGES = re.compile(r"(?i)(.*[/\\])(?:jpeg)?images(?=[/\\]|$)")
