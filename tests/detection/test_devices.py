@@ -230,7 +230,7 @@ def workers(folder, overrides, data, by_flags=True, slowed=False):
     program = (
         "import sys, time, detection.cli; from detection import Executor as E; s = E.step;"
         f"E.step = lambda *a: time.sleep({0.2 * slowed}) or s(*a);"
-        "from dataloader import tfrecord_index as I; w = I._without_pixels;"
+        "from dataloader.reading import tfrecord_index as I; w = I._without_pixels;"
         "I._without_pixels = lambda file: print('scanning', file, file=sys.stderr) or w(file);"
         "sys.exit(detection.cli.main())"
     )
