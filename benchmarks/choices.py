@@ -26,7 +26,7 @@ def score(recipe: str, overrides: list[str], data: Path) -> float:
     """The recipe's own metric, at the end of a run."""
     params = detection.load_params(recipe, ["eval.every=0", *overrides])
     with tempfile.TemporaryDirectory() as run:
-        metrics = detection.train(params, data, run, images=data.anchor).metrics
+        metrics = detection.train(params, data, run).metrics
     return float(metrics.get("mask_AP", metrics["AP"]))
 
 

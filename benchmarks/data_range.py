@@ -32,7 +32,6 @@ def main() -> None:
                 detection.load_params(args.recipe, ["eval.every=0"]),
                 data,
                 Path(scratch, "run"),
-                images=data.anchor,
                 minutes=args.minutes if cut_short else None,
             )
         got, epochs = run.metrics, run.last_step / run.params.train.steps_per_epoch

@@ -34,7 +34,7 @@ def test_new_results_replace_only_the_rows_of_their_data_set():
 def test_held_out_images_are_not_trained_on(tmp_path):
     whole = painted_shapes.draw(tmp_path / "drawn", 2, {"all": 8})["all"]
     folder = tuning_sets.write(tuning_sets.hold_out(whole, 4), tmp_path / "labels")
-    splits = datasets.read(folder, tmp_path.parents[-1]).splits
+    splits = datasets.read(folder).splits
     train, val = ({each.path for each in splits[name].records} for name in ("train", "val"))
     assert (len(train), len(val)) == (6, 2)
     assert train | val == {each.path for each in whole.records}
