@@ -1,5 +1,7 @@
 """Small data sets and small models. Only tests marked `hub` download anything."""
 
+import compileall
+import gc
 import logging
 import os
 import pickle
@@ -19,6 +21,9 @@ def pytest_configure(config):
     # the order of sums, and so what a seeded run learns, independent of the number of cores.
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     if config.getoption("numprocesses", None):
+        # Dozens of tests start a process, which would otherwise compile the sources anew.
+        for package in ("configs", "dataloader", "detection", "modeling"):
+            compileall.compile_dir(config.rootpath / package, quiet=2)
         return  # this process only hands the tests out
 
     import tensorflow as tf
@@ -28,6 +33,12 @@ def pytest_configure(config):
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     logging.getLogger("detection").addHandler(logging.NullHandler())  # so that caplog gets them
     logging.getLogger("detection").setLevel(logging.INFO)
+
+
+def pytest_collection_finish():
+    # Tracing makes objects by the million, and each full collection would scan all of TensorFlow.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture

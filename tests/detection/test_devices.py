@@ -77,11 +77,14 @@ def test_adamw_decays_the_weights_of_every_replica(shapes, tmp_path):
 )
 @pytest.mark.slow
 def test_one_replica_and_two_give_the_same_weights(recipe, precision, tolerance, shapes, tmp_path):
-    settings = [*ADAMW, "train={total_steps: 1, accumulate_steps: 2}", "eval.eval_samples=1"]
+    settings = [*ADAMW, "train.total_steps=1", "eval.eval_samples=1"]
     settings += [f"architecture.precision={precision}", "input.output_size=[48, 64]"]
     settings.append("train.learning_rate.init_learning_rate=1")  # an update far above the tolerance
     if precision == "float16":  # which a CPU emulates very slowly
         settings += ["input.output_size=[32, 32]", "train.frozen_variable_prefix=backbone/"]
+        settings.append("train.accumulate_steps=2")
+    else:  # each synchronised norm adds much to the graph, and a few show as much as many
+        settings.append("train.frozen_variable_prefix=backbone/(stem|stage[12])/")
     for strategy in ("one_device", "mirrored"):
         params = small(recipe, *settings, f"strategy_type={strategy}")
         detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])
@@ -98,6 +101,7 @@ def test_the_accelerator_path_compiles_once_and_runs_in_loops(recipe, precision,
         "enable_xla=true",
         f"architecture.precision={precision}",
         "eval={every: 3, eval_samples: 3}",
+        "train.frozen_variable_prefix=backbone/(stem|stage[12])/",  # less to compile
     ]
     params = small(
         recipe,
@@ -116,6 +120,7 @@ def test_detr_with_its_dropout_gives_the_same_weights_on_two_replicas(shapes, tm
     settings = [*ADAMW, "train.total_steps=1", "train.learning_rate.init_learning_rate=1"]
     settings += ["eval.eval_samples=1", "norm_activation.batch_norm_trainable=false"]
     settings += ["norm_activation.use_sync_bn=false", "detr.num_decoder_layers=1"]
+    settings.append("train.frozen_variable_prefix=backbone/")  # which has no dropout
     for name, more in {
         "one": "strategy_type=one_device",
         "two": "strategy_type=mirrored,enable_xla=true",

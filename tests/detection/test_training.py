@@ -86,7 +86,8 @@ def test_l2_is_added_once(train):
 def test_accumulated_and_mirrored_batches_give_the_update_of_one_large_batch(
     recipe, shapes, tmp_path
 ):
-    settings = [*PLAIN_SGD, "train.total_steps=2", "train.frozen_variable_prefix=.*/norm\\d?/"]
+    frozen = r"backbone/(stem|stage[12])/|.*/norm\d?/"
+    settings = [*PLAIN_SGD, "train.total_steps=2", f"train.frozen_variable_prefix={frozen}"]
     settings += ["train.learning_rate.init_learning_rate=0.01", "train.gradient_clip_norm=1"]
     detection.train(small(recipe, *settings, "train.batch_size=4"), shapes, tmp_path / "whole")
     parted = ["train.batch_size=2", "train.accumulate_steps=2", "strategy_type=mirrored"]
@@ -97,7 +98,9 @@ def test_accumulated_and_mirrored_batches_give_the_update_of_one_large_batch(
 @pytest.mark.slow
 def test_every_strategy_gives_the_same_weights_and_scores_each_image_once(train):
     settings = ["norm_activation.use_sync_bn=true", "train.ema_decay=0.5", "toy.poisoned_rows=[1]"]
-    settings += ["train.optimizer={type: adamw, weight_decay: 0.5}", "eval.batch_size=4"]
+    # With its usual epsilon, Adam makes whole steps of the rounding noise in a tiny gradient.
+    settings.append("train.optimizer={type: adamw, epsilon: 0.03, weight_decay: 0.5}")
+    settings.append("eval.batch_size=4")
     first, *others = (train(*settings, f"strategy_type={s}") for s in ("auto", "off", "mirrored"))
     for run in others:
         assert_same_weights(first.model_dir / "model", run.model_dir / "model", atol=1e-4)
@@ -218,6 +221,7 @@ def test_tensorboard_reads_a_resumed_run_back_with_no_step_twice(shapes, tmp_pat
             raise ZeroDivisionError
 
     extras = ["summary={histograms_every: 6, profile_steps: [2, 2]}", "train.checkpoint_every=3"]
+    extras.append("train.frozen_variable_prefix=backbone/")
     params = small(
         "mask_rcnn.yaml", *extras, "enable_summary=true", "train={total_steps: 6, log_every: 1}"
     )

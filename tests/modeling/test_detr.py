@@ -9,6 +9,9 @@ import tensorflow as tf
 from scipy.optimize import linear_sum_assignment
 
 import detection
+from detection.data import splits
+from detection.devices.team import Team
+from detection.training.resolve import resolve
 from modeling.architecture import transformer
 from modeling.ops import hungarian
 from modeling.weights import hub, published
@@ -73,7 +76,8 @@ def test_the_backbone_learns_at_its_own_rate(kind):
 
 def test_more_objects_than_queries_point_to_another_recipe(tmp_path, caplog):
     data = write_coco(tmp_path / "a.json", [[[x, 1, 9, 9] for x in range(12)]] * 2)
-    detection.train(small("detr.yaml", "train.total_steps=1"), data, tmp_path / "run")
+    params = small("detr.yaml")
+    resolve(params, splits.read(params, data, detection.Task()), Team.of(params))
     assert "detr.num_queries drops all past 10. For images as crowded as these, use" in caplog.text
 
 

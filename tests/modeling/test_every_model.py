@@ -131,6 +131,7 @@ def test_xla_compiles_the_steps_and_gives_the_same_losses(recipe):
 def test_the_checks_for_users_models_pass(recipe, shapes):
     rate = "train.learning_rate={init_learning_rate: 2e-3, backbone_factor: 1}"
     quick = ["detr={dropout: 0, num_decoder_layers: 1}"] if "detr" in recipe else []
+    quick.append("train.frozen_variable_prefix=backbone/(stem|stage1)/")
     assert detection.check(small(recipe, rate, *quick), shapes) == []
 
 
