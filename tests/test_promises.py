@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -78,6 +79,8 @@ def test_commands_keep_their_flags(line):
 def stored(request, tmp_path, monkeypatch):
     """A folder with a finished `run` and its `data`, as the release of that format wrote them."""
     monkeypatch.chdir(folder := shutil.copytree(STORED / request.param, tmp_path / "stored"))
+    monkeypatch.syspath_prepend(folder)  # other tests have a `counter.py` of their own
+    monkeypatch.delitem(sys.modules, "counter", raising=False)
     return folder
 
 
