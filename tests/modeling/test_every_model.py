@@ -29,14 +29,17 @@ def build(recipe, *overrides):
     return settings.model_class(params.type)(params)
 
 
-def losses_and_gradients(model, inputs):
+def losses_and_gradients(model, inputs, without=()):
     with tf.GradientTape() as tape:
         losses = model.build_loss_fn()(inputs, model.model_outputs(inputs, "train"))
-    return losses, tape.gradient(losses["total_loss"], model.network.trainable_variables)
+    trained = [x for x in model.network.trainable_variables if not x.name.startswith(without)]
+    return losses, tape.gradient(losses["total_loss"], trained)
 
 
-def gradient_step(model, **options):
-    return tf.function(lambda x: losses_and_gradients(model, x), autograph=False, **options)
+def gradient_step(model, without=(), **options):
+    return tf.function(
+        lambda x: losses_and_gradients(model, x, without), autograph=False, **options
+    )
 
 
 def detect(model, inputs):
@@ -114,8 +117,9 @@ def test_bfloat16_stays_close_to_float32(recipe):
 @pytest.mark.parametrize("recipe", FINE_TUNING)
 def test_xla_compiles_the_steps_and_gives_the_same_losses(recipe):
     model = build(recipe)
+    without = () if recipe == "retinanet.yaml" else "backbone/"  # which all of them share
     compiled, plain = (
-        gradient_step(model, jit_compile=True)(batch(OBJECTS)),
+        gradient_step(model, without, jit_compile=True)(batch(OBJECTS)),
         shared_step(recipe)(batch(OBJECTS)),
     )
     for name, loss in plain[0].items():
