@@ -57,19 +57,21 @@ def translate(tree: Tree) -> Tree:
     for old, new in _MOVED.items():
         if (value := _pop(tree, old)) not in (_ABSENT, ""):
             if (other := _pop(tree, new)) not in (_ABSENT, value):
-                raise InputError(f"{old} is {value!r}, but {new} is {other!r}. They are one here.")
+                raise InputError(
+                    f"{old} is {value!r}, but {new} is {other!r}. They are the same setting here."
+                )
             _put(tree, new, value)
 
-    idle = []
+    ignored = []
     for key in _ONLY | dict.fromkeys(_NO_EFFECT):
         if (value := _pop(tree, key)) is _ABSENT:
             continue
         if value not in _ONLY.get(key, [value]):
             allowed = " or ".join(map(repr, _ONLY[key]))
             raise InputError(f"{key}: {value!r} is not supported. Remove it, or give {allowed}.")
-        idle += [key] * (key in _NO_EFFECT)
-    if idle:
-        log.warning("These legacy settings have no effect here: %s.", ", ".join(idle))
+        ignored += [key] * (key in _NO_EFFECT)
+    if ignored:
+        log.warning("These legacy settings have no effect here: %s.", ", ".join(ignored))
     for key, (written, done) in _OVERRULED.items() if is_whole else ():
         if (value := _pop(tree, key)) == written:
             log.info("As in the legacy code, %s: %s is taken as %s.", key, written, done or "auto")

@@ -55,8 +55,10 @@ class StrategyConfig(Section):
 class Data(Section):
     path: str | None = setting(None, "The training data (`--data`); null uses the demo set.")
     val_path: str | None = setting(None, "A separate validation data set (`--val_data`).")
-    images: str | None = setting(None, "The images' folder, if apart from labels (`--images`).")
-    format: str | None = setting(None, "The label format to read, if there are several.")
+    images: str | None = setting(
+        None, "The folder of the images, if it is not beside the labels (`--images`)."
+    )
+    format: str | None = setting(None, "The label format to read, if the data holds several.")
     more_val: dict[str, str] = setting({}, "Further validation sets, as a map from name to path.")
 
 
@@ -77,9 +79,11 @@ class Input(Section):
     aug_shear_degrees: Degrees = setting(0.0, "The maximum random shear, in degrees.")
     aug_color_jitter: Fraction = setting(0.0, "The strength of colour jitter, from 0 to 1.")
     aug_mosaic: Fraction = setting(0.0, "The probability that an example is a four-image mosaic.")
-    aug_scale_min: Positive = setting(1.0, "The least random scale; 0.1 in large-scale jitter.")
-    aug_scale_max: Positive = setting(1.0, "The greatest random scale; overflow is cropped.")
-    aug_plain_ending: Duration = setting(0, "The final period without scale jitter or mosaics.")
+    aug_scale_min: Positive = setting(1.0, "The minimum factor of random scale jitter.")
+    aug_scale_max: Positive = setting(1.0, "The maximum factor of random scale jitter.")
+    aug_plain_ending: Duration = setting(
+        0, "The length of the run's last part, which has no scale jitter or mosaics."
+    )
     repeat_factor_threshold: Fraction = setting(
         0.0, "Oversample the classes that occur in less than this share of the images; 0 is off."
     )
@@ -99,7 +103,7 @@ class Input(Section):
         if self.aug_scale_min > self.aug_scale_max:
             raise ValueError("aug_scale_min must not exceed aug_scale_max")
         if durations.parse(self.aug_plain_ending).unit == "minute":
-            raise ValueError("aug_plain_ending cannot follow the clock: give steps, epochs or %")
+            raise ValueError("aug_plain_ending cannot be in minutes: give steps, epochs or %")
         if self.unmatched_threshold > self.match_threshold:
             raise ValueError("unmatched_threshold must not exceed match_threshold")
         if not self.classes:
@@ -144,7 +148,9 @@ class Architecture(Section):
     precision: Precision | Auto = setting(
         "auto", "The compute precision; `auto` is bfloat16 where the hardware supports it."
     )
-    use_bfloat16: bool | None = setting(None, "Resolve an `auto` precision to bfloat16 or not.")
+    use_bfloat16: bool | None = setting(
+        None, "If `precision` is `auto`, true picks bfloat16 and false picks float32."
+    )
     pixel_mean: tuple[float, float, float] = setting(
         IMAGENET_MEAN, "The RGB mean to subtract, from 0 to 1; by default the backbone's own."
     )
@@ -185,7 +191,9 @@ class Anchor(Section):
 
 
 class NormActivation(Section):
-    activation: Literal["relu", "swish"] = setting("relu", "The activation function.")
+    activation: Literal["relu", "swish"] = setting(
+        "relu", "The activation in the backbone, the neck and the heads."
+    )
     batch_norm_momentum: Decay = setting(0.997, "The decay of batch norm's running statistics.")
     batch_norm_epsilon: Positive = setting(1e-4, "The epsilon in batch norm's denominator.")
     batch_norm_trainable: bool = setting(True, "Train batch norm; false freezes all of it.")
@@ -195,7 +203,7 @@ class NormActivation(Section):
 class ResNet(Section):
     resnet_depth: Literal[10, 18, 34, 50, 101, 152, 200] = setting(50, "The ResNet's depth.")
     flavor: Literal["legacy", "timm"] | Auto = setting(
-        "auto", "The variant of pooling, shortcut and batch norm epsilon; `auto` suits the weights."
+        "auto", "The ResNet variant (pooling, first shortcut, epsilon); `auto` suits the weights."
     )
 
 
@@ -206,7 +214,7 @@ class SpineNet(Section):
 class FPN(Section):
     fpn_feat_dims: Count = setting(256, "The number of channels in each FPN level.")
     use_batch_norm: bool = setting(True, "Apply batch norm to each FPN level's output.")
-    use_separable_conv: bool = setting(False, "Use depthwise separable convolutions.")
+    use_separable_conv: bool = setting(False, "Use depthwise separable convolutions in the FPN.")
 
 
 class Postprocess(Section):

@@ -35,7 +35,7 @@ OPTIMIZER_OPTIONS = {
 class Optimizer(Section):
     type: Literal[
         "sgd", "momentum", "adam", "adamw", "adamax", "adadelta", "adagrad", "rmsprop"
-    ] = setting("momentum", "The optimizer.")
+    ] = setting("momentum", "The optimization algorithm.")
     momentum: Decay = setting(0.9, "The momentum of the momentum and rmsprop optimizers.")
     nesterov: bool = setting(True, "Use Nesterov momentum in the momentum optimizer.")
     beta_1: Decay = setting(0.9, "The first moment's decay in adam, adamw and adamax.")
@@ -46,7 +46,9 @@ class Optimizer(Section):
     )
     rho: Decay | None = setting(None, "The decay in adadelta and rmsprop; null is 0.95 and 0.9.")
     centered: bool = setting(False, "Use the centred variant of rmsprop.")
-    initial_accumulator_value: NonNegative = setting(0.1, "The start of adagrad's accumulators.")
+    initial_accumulator_value: NonNegative = setting(
+        0.1, "The initial value of adagrad's accumulators."
+    )
     epsilon: Positive = setting(1e-7, "The epsilon in the adaptive optimizers' denominator.")
 
 
@@ -63,7 +65,9 @@ class LearningRate(Section):
     groups: tuple[LearningRateGroup, ...] = setting(
         (), "Groups of variables with their own learning rate; a variable joins the first match."
     )
-    backbone_factor: Positive = setting(1.0, "The backbone's learning rate multiplier.")
+    backbone_factor: Positive = setting(
+        1.0, "The multiplier on the learning rate of backbone variables that are in no group."
+    )
     layer_decay: Positive = setting(1.0, "The backbone's layer-wise learning rate decay; 1 is off.")
     warmup_learning_rate: NonNegative = setting(0.0067, "The learning rate at step 0.")
     warmup_steps: Duration = setting(500, "The length of the linear warm-up.")
@@ -86,7 +90,7 @@ class LearningRate(Section):
             raise ValueError("decay_steps must be above 0")
         for length in (self.warmup_steps, self.decay_steps, *self.learning_rate_steps):
             if durations.parse(length).unit == "minute":
-                raise ValueError(f"a schedule cannot follow the clock: give '{length}' in %")
+                raise ValueError(f"a schedule cannot be in minutes: give '{length}' in %")
         return self
 
     @property
@@ -108,11 +112,11 @@ class Checkpoint(Section):
 
 
 class Unfreeze(Section):
-    at: Duration = setting(..., "The point in the run at which these variables are unfrozen.")
+    at: Duration = setting(..., "The point in the run at which this stage unfreezes its variables.")
     variables: Regex = setting(".*", "A regex for the frozen variables to unfreeze.")
-    batch_norm: bool = setting(False, "Also unfreeze their batch norm and its statistics.")
+    batch_norm: bool = setting(False, "Also unfreeze the matched batch norms and their statistics.")
     learning_rate: Positive | None = setting(
-        None, "The learning rate at that step; the rest of the schedule is rescaled to match."
+        None, "The learning rate when this stage starts; the later schedule is rescaled to match."
     )
 
 
@@ -128,11 +132,17 @@ class Train(Section):
     total_steps: Auto | Duration = setting(
         22500, "The length of training; `auto` is 12 to 100 epochs, with more for less data."
     )
-    samples_per_epoch: Count | Auto = setting("auto", "The images in an epoch; `auto` is all.")
+    samples_per_epoch: Count | Auto = setting(
+        "auto", "The number of images in an epoch; `auto` is all of them."
+    )
     optimizer: Optimizer = Optimizer()
     learning_rate: LearningRate = LearningRate()
-    gradient_clip_norm: NonNegative = setting(0.0, "Clip the gradients' global norm; 0 is off.")
-    gradient_clip_value: NonNegative = setting(0.0, "Clip each gradient entry to this; 0 is off.")
+    gradient_clip_norm: NonNegative = setting(
+        0.0, "The maximum global norm of the gradients; 0 is off."
+    )
+    gradient_clip_value: NonNegative = setting(
+        0.0, "The maximum size of a gradient entry; 0 is off."
+    )
     l2_weight_decay: NonNegative = setting(1e-4, "The weight of the L2 regularisation loss.")
     regularization_variable_regex: Regex | None = setting(
         r".*(kernel|weight):0$", "A regex for the variables with L2 and weight decay; null is all."
@@ -171,8 +181,8 @@ class Best(Section):
 
 
 class EarlyStopping(Section):
-    patience: Natural = setting(0, "Stop after this many evaluations without a gain; 0 is off.")
-    min_delta: NonNegative = setting(0.0, "The smallest change that counts as a gain.")
+    patience: Natural = setting(0, "Stop after this many evaluations with no new best; 0 is off.")
+    min_delta: NonNegative = setting(0.0, "The smallest change that counts as an improvement.")
     target: float | None = setting(None, "Stop training once the metric reaches this value.")
 
 
@@ -181,7 +191,9 @@ class Eval(Section):
     every: Duration = setting(1000, "How often to evaluate; 0 evaluates only at the end.")
     eval_samples: Count | None = setting(None, "The most images evaluated per set; null is all.")
     val_json_file: str = setting("", "A COCO file whose labels replace the validation data's own.")
-    min_eval_interval: NonNegative = setting(180, "The period of `--mode eval`, in seconds.")
+    min_eval_interval: NonNegative = setting(
+        180, "The minimum time between the evaluations of `--mode eval`, in seconds."
+    )
     eval_timeout: NonNegative | None = setting(
         None, "The seconds that `--mode eval` waits for a new checkpoint; null waits for ever."
     )

@@ -19,7 +19,7 @@ def validate(schema: type[S], tree: dict[str, Any], source: object) -> S:
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        raise InputError(f"{source}: {' '.join(_complaints(schema, error))}") from None
+        raise InputError(f"{source}: {' '.join(_messages(schema, error))}") from None
 
 
 def declared(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -31,7 +31,7 @@ def declared(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
                 yield from declared(kind, f"{prefix}{name}.")
 
 
-def _complaints(schema: type[Section], error: ValidationError) -> Iterator[str]:
+def _messages(schema: type[Section], error: ValidationError) -> Iterator[str]:
     fields = dict(declared(schema))
     expected: dict[str, list[str]] = defaultdict(list)  # a union fails once for each of its types
     given: dict[str, object] = {}

@@ -37,12 +37,12 @@ RECIPE = {
         "keep_best": [{"metric": "CER", "mode": "min"}, {"metric": "WER", "mode": "min"}],
     },
 }
-HEIGHT, WIDTH, MOST_CHARACTERS = 24, 256, 18
+HEIGHT, WIDTH, MAX_CHARACTERS = 24, 256, 18
 
 
 class TextSettings(detection.Section):
-    letters: str = setting(string.ascii_lowercase + string.digits, "What words are made of.")
-    channels: int = setting(16, "Of the first convolution; each later one has more.")
+    letters: str = setting(string.ascii_lowercase + string.digits, "The characters of the words.")
+    channels: int = setting(16, "The number of channels in the first convolution.")
 
     @property
     def alphabet(self) -> str:
@@ -69,7 +69,7 @@ class Lines(detection.Examples):
         words = [
             "".join(rng.choice(letters, rng.integers(2, 7))) for _ in range(rng.integers(1, 5))
         ]
-        text = " ".join(words)[:MOST_CHARACTERS].strip()
+        text = " ".join(words)[:MAX_CHARACTERS].strip()
         image = Image.new("L", (WIDTH, HEIGHT), int(rng.integers(160, 256)))
         font = ImageFont.load_default(int(rng.integers(14, 19)))
         corner = rng.uniform(0, 12), rng.uniform(-1, 3)
@@ -78,12 +78,12 @@ class Lines(detection.Examples):
         classes = [self._settings.alphabet.index(each, 1) for each in text]
         return {
             "images": np.clip(noisy, 0, 255).astype(np.uint8)[..., None],
-            "text": np.pad(np.array(classes, np.int32), (0, MOST_CHARACTERS - len(text))),
+            "text": np.pad(np.array(classes, np.int32), (0, MAX_CHARACTERS - len(text))),
         }
 
 
 class ErrorRates(detection.Evaluator):
-    """The edits that would put the predictions right, per character and per word of the truth."""
+    """The character and word error rates: edit distance over the length of the truth."""
 
     def __init__(self, alphabet: str) -> None:
         self._alphabet = alphabet
@@ -93,7 +93,7 @@ class ErrorRates(detection.Evaluator):
 
     def update(self, labels: Arrays, outputs: Arrays) -> None:
         for true, read in zip(labels["text"], outputs["text"], strict=True):
-            self._pairs.append((self._spelt(true), self._spelt(read)))
+            self._pairs.append((self._decoded(true), self._decoded(read)))
 
     def result(self) -> dict[str, float]:
         words = [(true.split(), read.split()) for true, read in self._pairs]
@@ -105,7 +105,7 @@ class ErrorRates(detection.Evaluator):
     def shown(self) -> list[dict[str, str]]:
         return [{"truth": true, "read": read} for true, read in self._pairs[:3]]
 
-    def _spelt(self, classes: np.ndarray) -> str:
+    def _decoded(self, classes: np.ndarray) -> str:
         return "".join(self._alphabet[each] for each in classes if each)
 
 

@@ -67,7 +67,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(encoding, tmp_path):
         ("train.frozen_variable_prefix=(", "a regular expression"),
         ("input.output_size=640", "input.output_size cannot be 640: expected a list, or 'auto'"),
         ("input.aug_scale_min=2", "aug_scale_min must not exceed aug_scale_max"),
-        ("input.aug_plain_ending=1 minutes", "aug_plain_ending cannot follow the clock"),
+        ("input.aug_plain_ending=1 minutes", "aug_plain_ending cannot be in minutes"),
         ("rpn_head.num_convs=1", "rpn_head is not a setting"),
         ("type=yolo", "retinanet, mask_rcnn, detr, module:Class or file.py:Class"),
         ("seed", "write KEY=VALUE"),
