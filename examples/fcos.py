@@ -1,7 +1,7 @@
 """FCOS (Tian et al., "FCOS: Fully Convolutional One-Stage Object Detection", 2019).
 
-There are no anchors. Each place of the pyramid predicts a class, its distances to the four sides of
-its object, and its centre-ness, which plays down the poor boxes that come from an object's rim.
+There are no anchors. Each location of the pyramid predicts a class, its distances to the four sides
+of its object, and its centre-ness, which down-weights the poor boxes from an object's edge.
 
     python train.py --config retinanet.yaml --data my_data --set type=examples/fcos.py:FCOS
 """
@@ -15,13 +15,13 @@ from detection import Tensors, losses, setting
 
 
 class FcosSettings(detection.Section):
-    num_convs: int = setting(2, "Convolutions of the tower.")
-    num_filters: int = setting(96, "Their channels.")
-    reach: float = setting(4.0, "A level takes objects whose far side is within this many strides.")
-    centre_radius: float = setting(1.5, "Positives lie within this many strides of the centre.")
-    focal_loss_alpha: float = setting(0.25, "The weight of positives.")
-    focal_loss_gamma: float = setting(2.0, "How much easy places are played down.")
-    box_loss_weight: float = setting(2.0, "Weight of the GIoU loss.")
+    num_convs: int = setting(2, "The number of convolutions in the head's tower.")
+    num_filters: int = setting(96, "The number of channels in the head's convolutions.")
+    reach: float = setting(4.0, "The upper end of each level's regression range, in strides.")
+    centre_radius: float = setting(1.5, "The radius of centre sampling, in strides.")
+    focal_loss_alpha: float = setting(0.25, "The weight of positives in the focal loss.")
+    focal_loss_gamma: float = setting(2.0, "The focal loss's focusing exponent.")
+    box_loss_weight: float = setting(2.0, "The weight of the GIoU loss.")
 
 
 class FcosParams(detection.Params):
@@ -39,7 +39,7 @@ class FCOS(detection.Model):
             head=detection.DenseHead(
                 "head",
                 params,
-                num_logits=params.num_classes,  # centre-ness takes the background's place
+                num_logits=params.num_classes,  # centre-ness uses the background's logit
                 num_convs=self.params.fcos.num_convs,
                 num_filters=self.params.fcos.num_filters,
                 share_tower=True,
@@ -48,14 +48,12 @@ class FCOS(detection.Model):
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
-        """logits: [batch, places, classes]; centreness: [batch, places]; boxes: [..., 4]."""
+        """logits: [batch, locations, classes]; centreness: [batch, locations]; boxes: [..., 4]."""
         network, training = self.network, mode == "train"
-        images = detection.normalize(
-            inputs["images"], inputs["image_size"], self.params.architecture
-        )
-        pyramid = network.neck(network.backbone(images, training=training), training=training)
+        features = network.backbone(self.normalized(inputs), training=training)
+        pyramid = network.neck(features, training=training)
         logits, raw = network.head(pyramid, training=training)
-        points, strides = self._places(inputs)
+        points, strides = self._locations(inputs)
         distances = 2 * strides[:, None] * tf.exp(tf.minimum(raw, 5.0))  # top, left, bottom, right
         return {
             "logits": logits[..., 1:],
@@ -75,15 +73,17 @@ class FCOS(detection.Model):
             per_class = tf.reduce_sum(losses.focal(outputs["logits"], targets, alpha, gamma), -1)
             per_box = losses.giou(outputs["boxes"], true_boxes)
 
-            points, _ = self._places(labels)
+            points, _ = self._locations(labels)
             before, after = points - true_boxes[..., :2], true_boxes[..., 2:] - points
             balance = tf.nn.relu(tf.minimum(before, after)) / (tf.maximum(before, after) + 1e-6)
             centreness = tf.sqrt(tf.reduce_prod(balance, axis=-1))  # equation 3
             per_centre = losses.binary_cross_entropy(outputs["centreness"], centreness)
 
-            dots = np.hstack([points - 0.5, points + 0.5])
-            judged = positive | ~detection.boxes.on_crowd(dots, labels["boxes"], labels["crowd"])
-            cls_loss = losses.mean_per(per_class, judged, positive)
+            unit_boxes = np.hstack([points - 0.5, points + 0.5])
+            counted = positive | ~detection.boxes.on_crowd(
+                unit_boxes, labels["boxes"], labels["crowd"]
+            )
+            cls_loss = losses.mean_per(per_class, counted, positive)
             box_loss = losses.mean_per(per_box, positive, positive)
             centre_loss = losses.mean_per(per_centre, positive, positive)
             return {
@@ -108,29 +108,31 @@ class FCOS(detection.Model):
     def class_layers(self) -> dict[str, detection.ClassAxis]:
         return {"head/classes": detection.ClassAxis(background=True)}
 
-    def _places(self, batch: Tensors) -> tuple[np.ndarray, np.ndarray]:
-        """Each place's y and x in pixels, and its stride, in the head's order."""
-        places = [
+    def _locations(self, batch: Tensors) -> tuple[np.ndarray, np.ndarray]:
+        """Each location's y and x in pixels, and its stride, in the head's order."""
+        locations = [
             (y + stride / 2, x + stride / 2, stride)
             for stride in (2**level for level in self.params.architecture.levels)
             for y in range(0, batch["images"].shape[1], stride)
             for x in range(0, batch["images"].shape[2], stride)
         ]
-        table = np.array(places, np.float32)
+        table = np.array(locations, np.float32)
         return table[:, :2], table[:, 2]
 
     def _assign(self, labels: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
-        """For each place, the smallest of the objects that claim it, and whether any does."""
-        settings, (points, strides) = self.params.fcos, self._places(labels)
+        """For each location, the smallest object that matches it, and whether any does."""
+        settings, (points, strides) = self.params.fcos, self._locations(labels)
         centres, sizes = detection.boxes.centre_and_size(labels["boxes"][:, :, None])
-        offsets = tf.abs(points - centres)  # [batch, objects, places, 2]
-        # Half a stride at least, so that an object that lies between places still gets one.
+        offsets = tf.abs(points - centres)  # [batch, objects, locations, 2]
+        # Half a stride at lower, so that an object between two locations still gets one.
         half, stride = sizes / 2, strides[:, None]
         radius = tf.maximum(tf.minimum(half, settings.centre_radius * stride), stride / 2)
         far_side = tf.reduce_max(offsets + half, axis=-1)
-        least = np.where(strides > strides.min(), settings.reach * strides / 2, 0)
-        most = np.where(strides < strides.max(), settings.reach * strides, np.inf)
-        claims = tf.reduce_all(offsets <= radius, axis=-1) & (far_side > least) & (far_side <= most)
-        claims &= labels["valid"][..., None]
-        areas = tf.where(claims, tf.reduce_prod(sizes, axis=-1), np.inf)
-        return tf.argmin(areas, axis=1, output_type=tf.int32), tf.reduce_any(claims, axis=1)
+        lower = np.where(strides > strides.min(), settings.reach * strides / 2, 0)
+        upper = np.where(strides < strides.max(), settings.reach * strides, np.inf)
+        matches = (
+            tf.reduce_all(offsets <= radius, axis=-1) & (far_side > lower) & (far_side <= upper)
+        )
+        matches &= labels["valid"][..., None]
+        areas = tf.where(matches, tf.reduce_prod(sizes, axis=-1), np.inf)
+        return tf.argmin(areas, axis=1, output_type=tf.int32), tf.reduce_any(matches, axis=1)

@@ -31,15 +31,15 @@ Variables = Sequence[tf.Variable]
 
 
 class Model(abc.ABC):
-    """Holds a network, and wires the settings to all that trains it.
+    """Holds a network, and builds its optimizer, freezing and restoring from the settings.
 
     A subclass writes `build_model`, `build_outputs` and `build_loss_fn`. The methods may be called
     in any order: `build_model` runs once, when it is first called or `network` is first used, with
     the model's seed and precision in force.
 
-    In the modes `train` and `eval` the inputs include the truth, and the outputs are fit for the
-    loss function. In `eval` and `predict` they are fit for `post_processing`. The first axis of
-    every output is the batch.
+    In the modes `train` and `eval` the inputs include the ground truth, and the outputs go to the
+    loss function. In `eval` and `predict` they go to `post_processing`. The first axis of every
+    output is the batch.
     """
 
     params_class: ClassVar[type[Params]] = Params
@@ -78,7 +78,7 @@ class Model(abc.ABC):
         return self.build_model(self.params, TRAIN)
 
     def model_outputs(self, inputs: Tensors, mode: str) -> Tensors:
-        """Calls `build_outputs`, after building the network if nobody has."""
+        """Calls `build_outputs`, after building the network if that has not happened yet."""
         self.network  # noqa: B018
         return self.build_outputs(inputs, mode)
 
@@ -126,6 +126,7 @@ class Model(abc.ABC):
 
     @functools.cached_property
     def learning_rate(self) -> learning_rates.Schedule:
+        """The schedule of `train.learning_rate`, a function of the step."""
         train = self.params.train
         return learning_rates.learning_rate_generator(train.total_steps, train.learning_rate)
 
@@ -231,7 +232,7 @@ def _once(build_model: Callable[..., tf_keras.Model]) -> Callable[..., tf_keras.
 
 @contextlib.contextmanager
 def _building(precision: str, seed: int) -> Iterator[None]:
-    """Keras takes both from globals, which the program around us gets back as they were."""
+    """Keras takes the precision and the seed from globals, which are restored afterwards."""
     mixed = tf_keras.mixed_precision
     policy, python, numpy = mixed.global_policy(), random.getstate(), np.random.get_state()
     mixed.set_global_policy("float32" if precision == "float32" else f"mixed_{precision}")
@@ -239,7 +240,7 @@ def _building(precision: str, seed: int) -> Iterator[None]:
     tf_keras.backend.reset_uids()  # unnamed layers are numbered alike in every model
     try:
         yield
-    except InputError as error:  # each Keras layer on its way has wrapped it in its own words
+    except InputError as error:  # every enclosing Keras layer has wrapped the message
         while isinstance(error.__context__, InputError):
             error = error.__context__
         raise error from None
@@ -250,7 +251,7 @@ def _building(precision: str, seed: int) -> Iterator[None]:
 
 
 def _keras_2(network: object, owner: Model) -> tf_keras.Model:
-    """Keras 2 would pass over the variables of a Keras 3 layer, which then never train."""
+    """Keras 2 would ignore the variables of a Keras 3 layer, which then never train."""
     parts = [network]
     if isinstance(network, tf_keras.Model):
         for holder in (owner, network, *network.submodules):

@@ -22,12 +22,12 @@ class Detections:
 
     boxes: np.ndarray  # float32 [n, 4], x0 y0 x1 y1
     scores: np.ndarray  # float32 [n]
-    labels: list[str]
-    category_ids: list[int | str]
+    labels: list[str]  # the class names
+    category_ids: list[int | str]  # the classes' ids in the training data
     image_size: tuple[int, int]  # height, width
     encoded_masks: list[dict[str, Any]] | None = None  # COCO RLE, from a mask model
-    path: Path | None = None  # of the image, if it was a file
-    other_fields: dict[str, Any] = field(default_factory=dict)  # as the task refers to them
+    path: Path | None = None  # the image's file, if it had one
+    other_fields: dict[str, Any] = field(default_factory=dict)  # `get` reads these by name
 
     @classmethod
     def from_fields(
@@ -44,7 +44,7 @@ class Detections:
 
     @property
     def field_values(self) -> dict[str, Any]:
-        """The values of all its fields, one for each object, as the task refers to them."""
+        """The values of all its fields, one for each object, keyed as in `Task.fields`."""
         masks = {} if self.encoded_masks is None else {"masks": self.encoded_masks}
         return {"boxes": self.boxes} | masks | self.other_fields
 
@@ -77,7 +77,7 @@ def unbatch(
     min_score: float = 0.0,
     declared: Sequence[str] = (),
 ) -> Iterator[Detections]:
-    """Takes a detector's `post_processing` apart, and maps each image's part back to its original.
+    """Splits the outputs of `post_processing` by image, and maps them to the original pixels.
 
     `categories` are those of class 1, 2 and so on, and `declared` are the task's fields.
     """
@@ -96,7 +96,7 @@ def decode(
     min_score: float,
     declared: Sequence[str],
 ) -> Detections:
-    """The same for one image's outputs that are mapped back already, as an export's are."""
+    """Decodes one image's outputs that are in its original pixels, as an export's are."""
     rows = np.flatnonzero(outputs["scores"][: outputs["num_detections"]] >= min_score)
     kinds = {each: fields.of(each) for each in fields.predicted(declared, outputs)}
     boxes = outputs["boxes"][rows].astype(np.float32)

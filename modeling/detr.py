@@ -47,10 +47,10 @@ class DETR(Model):
         """
         network, training, channels = self.network, mode == TRAIN, self.params.detr.hidden_size
         images = self.normalized(inputs)
-        # A lone image needs no padding, unless the compiler or the backbone needs the shape.
+        # A single image needs no padding, unless the compiler or the backbone needs the shape.
         any_shape = not self.params.is_compiled and backbone_class(self.params).size_divisor == 1
-        is_alone = images.shape[0] == 1 and not training and any_shape
-        if is_alone:
+        is_single = images.shape[0] == 1 and not training and any_shape
+        if is_single:
             height, width = tf.unstack(tf.cast(inputs["image_size"][0], tf.int32))
             images = images[:, :height, :width]
         features = network.backbone(images, training=training)
@@ -60,7 +60,7 @@ class DETR(Model):
         batch = images.shape[0] or tf.shape(images)[0]
         tokens = tf.reshape(features, [batch, -1, channels])
         positions = tf.reshape(transformer.sine_positions(inside, channels), [batch, -1, channels])
-        bias = None if is_alone else tf.reshape((1 - inside) * _MASKED, [batch, 1, 1, -1])
+        bias = None if is_single else tf.reshape((1 - inside) * _MASKED, [batch, 1, 1, -1])
         drop = transformer.Dropout(self.params.detr.dropout, inputs["seed"] if training else None)
         memory = network.encoder(tokens, positions, bias, drop)
         layers = network.decoder(memory, positions, bias, drop)
@@ -76,13 +76,13 @@ class DETR(Model):
         settings = self.params.detr_loss
 
         def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
-            # Each layer is matched and judged by itself, as if it were one more image.
+            # Each decoder layer has its own matching and loss, as if it were one more image.
             _, layers, queries, num_classes = outputs["logits"].shape
             logits = tf.reshape(outputs["logits"], [-1, queries, num_classes])
             log_scores = tf.nn.log_softmax(logits)
             boxes = _corners(tf.reshape(outputs["boxes"], [-1, queries, 4]))
-            shares = labels["boxes"] / tf.tile(labels["image_size"], [1, 2])[:, None]
-            truth = shares, labels["classes"], labels["valid"], labels["crowd"]
+            relative = labels["boxes"] / tf.tile(labels["image_size"], [1, 2])[:, None]
+            truth = relative, labels["classes"], labels["valid"], labels["crowd"]
             true_boxes, classes, valid, crowd = (tf.repeat(each, layers, axis=0) for each in truth)
 
             # Equation 1: the matching of least cost, [images, objects, queries].
@@ -93,7 +93,7 @@ class DETR(Model):
             owner = hungarian.match(tf.stop_gradient(cost - settings.class_weight * scores), valid)
             matched, index = owner >= 0, tf.maximum(owner, 0)
 
-            # Equation 2: the Hungarian loss. A query on a crowd is not told that there is nothing.
+            # Equation 2: the Hungarian loss. Unmatched queries on a crowd are ignored.
             targets = tf.where(matched, tf.gather(classes, index, batch_dims=1), 0)
             per_class = -tf.reduce_sum(log_scores * tf.one_hot(targets, num_classes), axis=-1)
             on_crowd = box_ops.on_crowd(boxes, true_boxes, crowd)
@@ -137,7 +137,7 @@ class DETR(Model):
 
 
 class _BoxHead(tf_keras.layers.Layer):
-    """To the logits of a box, in the published weights' order of x before y, and then in ours."""
+    """The box MLP. Published weights put x before y, so its outputs are reordered."""
 
     def __init__(self, width: int) -> None:
         super().__init__(name="box_head")

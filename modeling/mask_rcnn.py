@@ -31,7 +31,7 @@ _SHORTCUT_SIZE = 2  # samples along each side of a region
 
 
 class _Maps(NamedTuple):
-    """What the second stage looks at."""
+    """The feature maps that the RoI heads pool from."""
 
     pyramid: Features
     class_logits: Features | None  # of the shortcut
@@ -85,7 +85,7 @@ class MaskRCNN(Model):
     def _on_sampled_regions(
         self, maps: _Maps, regions: tf.Tensor, real: tf.Tensor, labels: Tensors, training: bool
     ) -> Tensors:
-        """The second stage's outputs on a sample of the regions, with what each was matched to."""
+        """The RoI heads' outputs on the sampled proposals, with each one's matched object."""
         settings = self.params.roi_sampling
         if settings.mix_gt_boxes:
             regions = tf.concat([regions, labels["boxes"]], axis=1)
@@ -93,9 +93,9 @@ class MaskRCNN(Model):
         thresholds = settings.fg_iou_thresh, settings.bg_iou_thresh_hi, settings.bg_iou_thresh_lo
         found = assignment.match_by_iou(regions, labels, *thresholds, rescue=False)
         found = assignment.Matches(found.index, found.positive & real, found.negative & real)
-        share = settings.num_samples_per_image, settings.fg_fraction
-        drawn, matches = sampling.balanced(found, *share, labels["seed"], _REGION_STREAM)
-        regions = tf.gather(regions, drawn, batch_dims=1)
+        quota = settings.num_samples_per_image, settings.fg_fraction
+        indices, matches = sampling.balanced(found, *quota, labels["seed"], _REGION_STREAM)
+        regions = tf.gather(regions, indices, batch_dims=1)
         classes = tf.where(matches.positive, matches.take(labels["classes"]), 0)
         logits, deltas = self._box_head(maps, regions, training)
         outputs = {
@@ -148,17 +148,19 @@ class MaskRCNN(Model):
         else:
             thresholds = settings.rpn_match_threshold, settings.rpn_unmatched_threshold
             matches = assignment.match_by_iou(anchors.boxes, labels, *thresholds)
-        share = settings.rpn_batch_size_per_im, settings.rpn_fg_fraction
-        drawn, matches = sampling.balanced(matches, *share, labels["seed"], _ANCHOR_STREAM)
-        logits = tf.gather(outputs["rpn_logits"], drawn, batch_dims=1)
-        deltas = tf.gather(outputs["rpn_deltas"], drawn, batch_dims=1)
-        true_deltas = box_ops.encode(matches.take(labels["boxes"]), tf.gather(anchors.boxes, drawn))
+        quota = settings.rpn_batch_size_per_im, settings.rpn_fg_fraction
+        indices, matches = sampling.balanced(matches, *quota, labels["seed"], _ANCHOR_STREAM)
+        logits = tf.gather(outputs["rpn_logits"], indices, batch_dims=1)
+        deltas = tf.gather(outputs["rpn_deltas"], indices, batch_dims=1)
+        true_deltas = box_ops.encode(
+            matches.take(labels["boxes"]), tf.gather(anchors.boxes, indices)
+        )
 
-        positive, judged = matches.positive, matches.positive | matches.negative
+        positive, sampled = matches.positive, matches.positive | matches.negative
         per_score = losses.binary_cross_entropy(logits, tf.cast(positive, tf.float32))
         per_box = losses.huber(deltas, true_deltas, self.params.rpn_box_loss.huber_loss_delta)
         return {
-            "rpn_score_loss": losses.mean_per(per_score, judged, judged),
+            "rpn_score_loss": losses.mean_per(per_score, sampled, sampled),
             "rpn_box_loss": losses.mean_per(per_box, positive, positive),
         }
 
@@ -166,7 +168,7 @@ class MaskRCNN(Model):
         """L_cls + L_box + L_mask."""
         regions, objects = outputs["regions"], outputs["region_objects"]
         classes = outputs["region_classes"]
-        positive, judged = classes > 0, classes >= 0
+        positive, sampled = classes > 0, classes >= 0
         true_boxes = tf.gather(labels["boxes"], objects, batch_dims=1)
         true_deltas = box_ops.encode(true_boxes, regions) * _DELTA_SCALE
         log_scores = tf.nn.log_softmax(outputs["region_logits"])
@@ -174,7 +176,7 @@ class MaskRCNN(Model):
         delta = self.params.frcnn_box_loss.huber_loss_delta
         per_box = losses.huber(outputs["region_deltas"], true_deltas, delta)
         named = {
-            "fast_rcnn_class_loss": losses.mean_per(per_class, judged, judged),
+            "fast_rcnn_class_loss": losses.mean_per(per_class, sampled, sampled),
             "fast_rcnn_box_loss": losses.mean_per(per_box, positive, positive),
         }
         if self._masks:
@@ -185,8 +187,8 @@ class MaskRCNN(Model):
             targets = crop_masks(squares / 255, true_boxes[:, :count], regions[:, :count], side)
             per_mask = tf.reduce_mean(losses.binary_cross_entropy(logits, targets), axis=[2, 3])
             # An object that has only a box must not teach that masks are empty.
-            outlined = positive[:, :count] & (tf.reduce_max(squares, axis=[2, 3]) > 0)
-            named["mask_loss"] = losses.mean_per(per_mask, outlined, outlined)
+            has_mask = positive[:, :count] & (tf.reduce_max(squares, axis=[2, 3]) > 0)
+            named["mask_loss"] = losses.mean_per(per_mask, has_mask, has_mask)
         return named
 
     def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:

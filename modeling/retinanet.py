@@ -50,7 +50,7 @@ class RetinaNet(Model):
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
-        """logits: [batch, anchors, classes]; deltas: [..., 4]; perhaps bins: [..., 4, n]."""
+        """logits: [batch, anchors, classes]; deltas: [..., 4]; with box_bins, bins: [..., 4, n]."""
         network, head, training = self.network, self.params.retinanet_head, mode == TRAIN
         features = network.backbone(self.normalized(inputs), training=training)
         logits, deltas = network.head(network.neck(features, training=training), training=training)
@@ -86,7 +86,7 @@ class RetinaNet(Model):
         gamma = settings.focal_loss_gamma
         if settings.class_loss == "focal":
             per_class = losses.focal(logits, targets, settings.focal_loss_alpha, gamma)
-        else:  # a positive's score is to say how good its box is
+        else:  # a positive's target is the IoU of its box
             quality = box_ops.iou(tf.stop_gradient(boxes), true_boxes)
             per_class = losses.quality_focal(logits, targets * quality[..., None], gamma)
 

@@ -15,7 +15,9 @@ def variables_by_name(network: tf_keras.Model) -> dict[str, tf.Variable]:
     named: dict[str, tf.Variable] = {}
     for variable in network.variables:
         if named.setdefault(variable.name, variable) is not variable:
-            raise InputError(f"Two variables are named {variable.name}. Name their layers apart.")
+            raise InputError(
+                f"Two variables are named {variable.name}. Give their layers different names."
+            )
     return named
 
 
@@ -77,7 +79,7 @@ def with_current_names(
 
 
 def matcher(pattern: str, network: tf_keras.Model | None) -> Callable[[str], bool]:
-    """`re.match` for variable names. A pattern that speaks of automatic names is tried on those."""
+    """`re.match` for variable names. A pattern written for automatic names is tried on those."""
     automatic = automatic_names(network) if network else {}
     words = set(re.findall(r"[a-z][a-z\d]*(?:_[a-z]+)*", pattern))
     new = {name.partition("/")[0] for name in automatic}

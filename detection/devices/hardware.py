@@ -13,7 +13,7 @@ from configs.errors import InputError
 from configs.schema import Params, StrategyConfig
 
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
-_CPU_BATCH, _LEAST_STEPS_AN_EPOCH, _MOST_RATE_FACTOR = 2, 50, 2.0
+_CPU_BATCH, _MIN_STEPS_PER_EPOCH, _MAX_RATE_FACTOR = 2, 50, 2.0
 
 
 def resolve(params: Params, workers: int = 1) -> Params:
@@ -56,8 +56,8 @@ def is_fast(precision: str, gpus: list[tf.config.PhysicalDevice] | None = None) 
     cpuinfo = Path("/proc/cpuinfo")
     flags = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
     with_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
-    held_back = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2"))
-    return with_onednn and not held_back and bool({"avx512_bf16", "amx_bf16"} & flags)
+    isa_limited = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2"))
+    return with_onednn and not isa_limited and bool({"avx512_bf16", "amx_bf16"} & flags)
 
 
 def build_strategy(params: Params) -> tf.distribute.Strategy:
@@ -84,7 +84,9 @@ def build_strategy(params: Params) -> tf.distribute.Strategy:
     devices = [each.name for each in tf.config.list_logical_devices("GPU" if gpus else "CPU")]
     wanted = len(gpus) or config.cpu_replicas or len(devices)
     if len(devices) < wanted:
-        raise InputError(f"TensorFlow has started with fewer than {wanted} devices. Start anew.")
+        raise InputError(
+            f"TensorFlow has started with fewer than {wanted} devices. Use a new process."
+        )
     if kind == "one_device":
         return tf.distribute.OneDeviceStrategy(devices[0])
     nccl, hierarchical = "NcclAllReduce", "HierarchicalCopyAllReduce"
@@ -107,10 +109,10 @@ def with_batches(params: Params, replicas: int, earlier: int | None = None) -> P
     size, changes = params.train.batch_size, dict[str, object]()
     if size == "auto":
         on_cpu = _device_type(params) == "CPU"
-        most = min(8 * replicas, int(params.train.samples_per_epoch) // _LEAST_STEPS_AN_EPOCH)
+        most = min(8 * replicas, int(params.train.samples_per_epoch) // _MIN_STEPS_PER_EPOCH)
         size = _CPU_BATCH if on_cpu else max(_CPU_BATCH, most - most % replicas)
         size = earlier or size + -size % replicas
-        factor = min(math.sqrt(size / _CPU_BATCH), _MOST_RATE_FACTOR)
+        factor = min(math.sqrt(size / _CPU_BATCH), _MAX_RATE_FACTOR)
         rate = params.train.learning_rate
         for name in ("init_learning_rate", "warmup_learning_rate", "min_learning_rate"):
             changes[f"train.learning_rate.{name}"] = factor * getattr(rate, name)
@@ -126,8 +128,8 @@ def with_batches(params: Params, replicas: int, earlier: int | None = None) -> P
 def distributed(dataset: _DatasetFn, strategy: tf.distribute.Strategy) -> Iterable[Any]:
     """Batches for the strategy's devices. A single CPU takes them as they are.
 
-    tf.distribute's iterators start a tuner whatever the data set's options say. Closing one now
-    and then waits out the tuner's sleep, of up to a minute.
+    tf.distribute's iterators start an autotuner whatever the data set's options say. Closing one
+    sometimes waits for the autotuner's sleep, of up to a minute.
     """
     is_alone = isinstance(strategy, tf.distribute.OneDeviceStrategy)
     if is_alone and "CPU" in strategy.extended.worker_devices[0]:

@@ -65,7 +65,7 @@ class Team:
             self.strategy = hardware.build_strategy(hardware.resolve(params, self.size))
 
     def total(self, values: Any) -> np.ndarray:
-        """The sum over the workers of int64 or float64 values."""
+        """All-reduces int64 or float64 values: their sum over the workers."""
         values = np.asarray(values)
         if self.strategy is None:
             return values
@@ -76,13 +76,13 @@ class Team:
         return np.asarray(self.strategy.reduce("SUM", shares, axis=None))
 
     def chiefs(self, value: Any) -> Any:
-        """The chief's JSON value, on every worker."""
+        """Broadcasts the chief's JSON value to every worker."""
         if self.size == 1:
             return value
         return json.loads(self._bytes_of(0, json.dumps(value).encode()))
 
     def chiefs_state(self, state: State | None) -> State | None:
-        """The chief's state on every worker, so the others need no access to the run's folder."""
+        """Broadcasts the chief's state, so the other workers need no access to the run's folder."""
         if self.size == 1 or (values := self.chiefs(state and state.values)) is None:
             return state
         arrays = self._bytes_of(0, safetensors.numpy.save(state.arrays) if state else b"")

@@ -17,10 +17,12 @@ Colour = tuple[int, int, int]
 
 
 class Canvas(NamedTuple):
-    image: Image.Image  # to draw on
+    """What `Field.draw` draws on: a copy of the image, which may be enlarged or reduced."""
+
+    image: Image.Image
     scale: float  # its pixels per pixel of the original image
     boxes: np.ndarray  # [n, 4], x0 y0 x1 y1 in its pixels
-    colours: list[Colour]  # of each object's class
+    colours: list[Colour]  # the RGB colour of each object's class
     line_width: int
 
 

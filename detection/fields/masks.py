@@ -13,7 +13,7 @@ from detection.predicting.drawing import colour
 from modeling.fields import masks as predictions
 
 _COLOURS = 12  # each takes a pass over the image
-_MOST_CORNERS = 40  # of an outline in the report
+_MAX_CORNERS = 40  # of an outline in the report
 
 
 class Masks(labels.Masks, predictions.Masks, Field):
@@ -27,7 +27,7 @@ class Masks(labels.Masks, predictions.Masks, Field):
 
     def svg_path(self, value: Any) -> str:
         corners = np.reshape(max(masks.outlines(value), key=len, default=[]), (-1, 2))
-        corners = corners[:: 1 + len(corners) // _MOST_CORNERS]
+        corners = corners[:: 1 + len(corners) // _MAX_CORNERS]
         return f"M{' '.join(f'{each:.0f}' for each in corners.ravel())}Z" if len(corners) else ""
 
     def join_tiles(self, pieces: list[Any], windows: np.ndarray, size: tuple[int, int]) -> Any:
@@ -50,7 +50,5 @@ class Masks(labels.Masks, predictions.Masks, Field):
         return labels / 255
 
     def as_annotation(self, value: Any) -> dict[str, Any]:
-        return {
-            "area": masks.area(value),
-            "segmentation": masks.outlines(value),
-        }  # tools edit these
+        # Labelling tools edit polygons, not RLE.
+        return {"area": masks.area(value), "segmentation": masks.outlines(value)}

@@ -17,8 +17,9 @@ class Hook:
     """Code that runs around the training step. Override what you need; usually that is `run`.
 
     `when` is a trigger such as `Every(100)`. Without one, `run` follows every loop of steps, which
-    on a CPU is every step. Checkpoints hold `self.state`, as JSON, and `variables()` under
-    `state_key`, or else under the class's name. With several workers, a hook runs on each.
+    on a CPU is every step. After each loop, every hook has a turn: `observe`, `is_due`, and `run`
+    if it is due. Checkpoints hold `self.state`, as JSON, and `variables()` under `state_key`, or
+    else under the class's name. With several workers, a hook runs on each.
     """
 
     state_key: str | None = None

@@ -29,7 +29,7 @@ class KeepBest(Hook):
 
     def __init__(self, criteria: Sequence[training.Best], manifest: model_folder.Manifest) -> None:
         self._criteria, self._manifest = criteria, manifest
-        # For each criterion: the state of its smoothing, and its best as [merit, step], best first.
+        # For each criterion: the state of its smoothing, and its best as [score, step], best first.
         followed: list[dict[str, Any]] = [{} for _ in criteria]
         self.state = {"step": None, "followed": followed, "ranks": [[] for _ in criteria]}
 

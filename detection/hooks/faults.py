@@ -35,7 +35,7 @@ class NonFiniteGuard(Hook):
 
     def run(self, executor: Executor) -> None:
         self.state["in_a_row"] = 0
-        # It takes a good stretch past the trouble to show that a rollback has helped.
+        # A rollback has helped once the run is well past the step that failed.
         if executor.progress.step > self.state["trouble_at"] + 100:
             self.state["rollbacks"] = 0
 

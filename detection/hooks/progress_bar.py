@@ -27,7 +27,7 @@ class ProgressBar(Hook):
             disable=not terminal.is_interactive(),
         )
         self._task = self._bar.add_task("starting")
-        self._loss = self._pace = math.nan  # running means; the pace is in seconds per step
+        self._loss = self._step_time = math.nan  # running means
         self._printed_at = -math.inf
 
     def begin(self, executor: Executor) -> None:
@@ -45,10 +45,10 @@ class ProgressBar(Hook):
         if self._first is None:  # the first step is slow, and says nothing of the rest
             self._first = progress.step, progress.seconds
         else:
-            self._pace = _running(self._pace, took / steps)
+            self._step_time = _running(self._step_time, took / steps)
             overall = (progress.seconds - self._first[1]) / (progress.step - self._first[0])
             left = datetime.timedelta(seconds=round((total - progress.step) * overall))
-            text += f"  {train.samples_per_step / self._pace:.1f} images/s  {left} left"
+            text += f"  {train.samples_per_step / self._step_time:.1f} images/s  {left} left"
         self._bar.update(self._task, description=text, completed=progress.step, total=total)
         is_time = progress.seconds >= self._printed_at + terminal.SECONDS_BETWEEN_LINES
         if self._bar.disable and (is_time or executor.done):

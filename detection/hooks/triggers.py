@@ -64,6 +64,7 @@ class _OnMetric(Trigger):
 
     @property
     def value(self) -> float:
+        """The metric, averaged over its `smoothing` latest values."""
         return float(statistics.mean(self.state["recent"]))
 
     def observe(self, progress: Progress) -> bool:
@@ -116,7 +117,7 @@ def metric_of(metrics: dict[str, dict[str, Any]], name: str) -> float | None:
     if key not in values or isinstance(values[key], dict):
         known = [k if s == "val" else f"{s}/{k}" for s, each in metrics.items() for k in each]
         raise InputError(
-            f"There is no metric '{name}' to go by (eval.keep_best, or a hook's trigger). "
+            f"There is no metric '{name}', which eval.keep_best or a hook's trigger names. "
             f"Choose from: {some_of(known, 30)}. Losses need eval.loss: true."
         )
     return None if values[key] is None else float(values[key])

@@ -58,7 +58,7 @@ def normalization(params: Params) -> Values:
 
 
 def from_data(params: Params, train: Split) -> Values:
-    """The input size, the pyramid and the limits on objects. Only training data has a say."""
+    """The input size, the pyramid and the limits on objects. Only the training data decides."""
     backbone, found = backbone_class(params), params.flattened()
 
     def choose(key: str, value: Any) -> Any:
@@ -79,13 +79,13 @@ def from_data(params: Params, train: Split) -> Values:
     coarsest = math.ceil(math.log2(large / 2 / anchor))
     choose("architecture.max_level", int(np.clip(coarsest, max(4, finest), 7)))
     choose("architecture.num_classes", params.num_classes)
-    busiest = max(len(record.objects) + len(record.ignored) for record in train.records)
+    max_objects = max(len(record.objects) + len(record.ignored) for record in train.records)
     # Assignment's time and memory grow with the limit, so crowded images go without mosaics.
-    for_mosaics = min(4 * busiest, 100) if params.input.aug_mosaic else 0
-    choose("input.max_num_instances", max(busiest, for_mosaics))
+    for_mosaics = min(4 * max_objects, 100) if params.input.aug_mosaic else 0
+    choose("input.max_num_instances", max(max_objects, for_mosaics))
     for each in known_backbones(params):
         found |= each.auto_settings(params)
-    return found | params.limits_for(fitting_limit(busiest))
+    return found | params.limits_for(fitting_limit(max_objects))
 
 
 def length_in_steps(params: Params) -> int | str:
@@ -98,7 +98,7 @@ def length_in_steps(params: Params) -> int | str:
 
 
 def with_lengths(params: Params, total_steps: int) -> Params:
-    """Every length and frequency in steps, but for those that go by the clock."""
+    """Every length and frequency in steps, except for those in minutes."""
 
     def steps(duration: int | str) -> int | str:
         return durations.in_steps(duration, params.train.steps_per_epoch, total_steps)

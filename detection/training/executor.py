@@ -186,7 +186,7 @@ class Executor:
         self.hooks.call("begin", self)
         self.hooks.serve(self)
 
-    rewind = rollback
+    rewind = rollback  # its name in the first release
 
     def _loop_length(self) -> int:
         """Steps until a hook is next due; 0 once the run is over. All workers agree on it."""

@@ -29,9 +29,9 @@ from modeling.metrics.evaluator import Metrics
 from modeling.variables import weights_of
 from modeling.weights import model_folder
 
-_STEPS, _STEPS_BETWEEN_LOOKS = 300, 10
+_STEPS, _CHECK_EVERY = 300, 10
 _PREDICTION_KEYS = ("images", "image_size", "scale")
-_NOT_THE_MODELS = ("gradient_norm", "learning_rate", "l2_regularization_loss")
+_NOT_LOSSES = ("gradient_norm", "learning_rate", "l2_regularization_loss")
 _ENOUGH_AP50 = 0.5
 _PYRAMID = ("backbone/", "fpn/", "neck/")
 
@@ -78,7 +78,7 @@ class Trial:
         pipeline = Pipeline(source.train)
         with pipeline.reporting_faults():
             self._batch: Tensors = next(iter(pipeline.evaluation(2)))
-        self._batch["row"] = tf.maximum(self._batch["row"], 0)  # a lone example comes twice
+        self._batch["row"] = tf.maximum(self._batch["row"], 0)  # a single example is repeated
         self._differentiate = tf.function(self._losses_and_gradients, autograph=False)
 
     def checks(self) -> dict[str, Callable[[], str | None]]:
@@ -111,15 +111,15 @@ class Trial:
         # A model may use one pyramid level, and leave the layers that make the others unused.
         in_use = tuple(p for p in _PYRAMID if any(name.startswith(p) for name in gradients))
         unused = (each.name for each in self._step.freezer.trained if each.name not in gradients)
-        if idle := [name for name in unused if not name.startswith(in_use)]:
+        if faulty := [name for name in unused if not name.startswith(in_use)]:
             faults.append(
-                f"total_loss does not depend on {some_of(idle, 4)}. Use them or remove them, and "
+                f"total_loss does not depend on {some_of(faulty, 4)}. Use them or remove them, and "
                 "look for a stop_gradient, an argmax or NumPy on the way."
             )
-        if self._strays:
+        if self._untracked:
             faults.append(
-                f"{some_of(self._strays, 4)} are no part of the network that build_model returns, "
-                "so they would be neither trained nor saved."
+                f"{some_of(self._untracked, 4)} are no part of the network that build_model "
+                "returns, so they would be neither trained nor saved."
             )
         return " ".join(faults) or _not_finite(gradients, "as a gradient")
 
@@ -155,11 +155,11 @@ class Trial:
         first = last = self._step(batches).values
         for step in range(2, _STEPS + 1):
             last = self._step(batches).values
-            if step % _STEPS_BETWEEN_LOOKS == 0 and _has_halved("total_loss", first, last):
+            if step % _CHECK_EVERY == 0 and _has_halved("total_loss", first, last):
                 metrics = self._metrics()
                 if (metrics.get("AP50") or 0) >= _ENOUGH_AP50 or "AP50" not in metrics:
                     return None
-        names = [name for name in first if name not in _NOT_THE_MODELS]
+        names = [name for name in first if name not in _NOT_LOSSES]
         losses = ", ".join(f"{name} from {first[name]:.3g} to {last[name]:.3g}" for name in names)
         fault = f"in {_STEPS} steps the losses went: {losses}."
         if metrics:
@@ -196,7 +196,7 @@ class Trial:
             gave = list(losses) if isinstance(losses, dict) else "no dictionary"
             raise InputError(f"the loss function gave {gave}. It must give one with total_loss.")
         owned = {id(each) for each in model.network.variables}
-        self._strays = [each.name for each in tape.watched_variables() if id(each) not in owned]
+        self._untracked = [each.name for each in tape.watched_variables() if id(each) not in owned]
         pairs = zip(trained, tape.gradient(losses["total_loss"], trained), strict=True)
         return losses, {v.name: tf.convert_to_tensor(g) for v, g in pairs if g is not None}
 
@@ -237,7 +237,7 @@ def _prepared(
         "train.total_steps": _STEPS,
         "train.unfreeze": [],
         "train.learning_rate.type": "constant",
-        "train.learning_rate.warmup_steps": _STEPS_BETWEEN_LOOKS,
+        "train.learning_rate.warmup_steps": _CHECK_EVERY,
     })  # fmt: skip
     labelled = None
     if task := settings.task_of(params):
@@ -274,7 +274,7 @@ def _same(a: tf.Tensor, b: tf.Tensor) -> bool:
 
 
 def _explained(error: Exception) -> str:
-    """An exception in one line, with the last place in the author's files that it passed."""
+    """An exception in one line, with the last line of the user's files in its traceback."""
     if isinstance(error, InputError):
         return str(error)
     ours = [str(Path(__file__).parents[2] / x) for x in ("detection", "modeling", "dataloader")]

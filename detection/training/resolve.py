@@ -36,7 +36,7 @@ def resolve(
     `labelled` is None for a model with no task. A length in minutes needs `fit_to_time`.
     """
     earlier, asked_length = resumed.values["params"] if resumed else None, params.train.total_steps
-    # 1. Trained weights, and the backbone.
+    # 1. The resumed run or the starting weights, and then the backbone.
     kept = auto.from_earlier_run(params, earlier) if earlier else auto.from_start_weights(params)
     params = auto.fill(params, kept).replace(auto.normalization(params))
     # 2. The data.

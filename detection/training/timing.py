@@ -1,4 +1,4 @@
-"""Turns a length in minutes into steps, by timing a trial that leaves no trace."""
+"""Turns a length in minutes into steps, by timing a few steps that are then undone."""
 
 import bisect
 import statistics
@@ -64,7 +64,7 @@ def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> P
 
 
 def _time_evaluation(trial: Executor, pipelines: list[Pipeline]) -> tuple[float, float]:
-    """What the first evaluation takes extra, and what each takes."""
+    """The first evaluation's warm-up time, and the time of each evaluation, in seconds."""
     eval_step = EvalStep(trial.model, trial.strategy)
     evaluator, batches = eval_step.evaluator(pipelines[0]), eval_step.batches(pipelines[0])
     if evaluator is None and not trial.params.eval.loss:

@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 class Run:
     """A finished run, as `train` returns it."""
 
-    model_dir: Path | str  # text only where it is a URL
-    params: Params  # resolved
-    metrics: dict[str, Any]  # of `model/`, as in `metrics.json`
+    model_dir: Path | str  # a string only if it is a URL
+    params: Params  # the settings, with every `auto` resolved
+    metrics: dict[str, Any]  # the metrics of `model/`, as in `metrics.json`
     last_step: int
     stop_reason: str
 
@@ -44,10 +44,10 @@ def train(
     resume_from: str | None = None,
     hooks: "Sequence[Hook]" = (),
 ) -> Run:
-    """Trains, evaluates and saves a model; or goes on with the run that `model_dir` holds.
+    """Trains, evaluates and saves a model; or resumes the run that `model_dir` holds.
 
     The arguments are the flags of `detection train`, and override what `params` says.
-    `hooks` have their turn after each step's evaluation, and before the run is saved.
+    `hooks` run after each step's evaluation, and before the run is saved.
     """
     terminal.show_messages()
     params = settings.as_params(params)

@@ -12,7 +12,7 @@ from modeling.architecture.layers import Conv
 
 
 class BoxHead(tf_keras.layers.Layer):
-    """To float32 logits [batch, regions, classes] and deltas [batch, regions, classes, 4]."""
+    """Returns float32 logits [batch, regions, classes] and deltas [batch, regions, classes, 4]."""
 
     def __init__(self, settings: BoxSettings, norm: NormActivation, num_classes: int) -> None:
         super().__init__(name="box_head")
@@ -39,7 +39,7 @@ class BoxHead(tf_keras.layers.Layer):
 
 
 class MaskHead(tf_keras.layers.Layer):
-    """To float32 logits [batch, regions, 2 side, 2 side] for the class given for each region."""
+    """Returns float32 logits [batch, regions, 2 side, 2 side] for each region's given class."""
 
     def __init__(self, settings: ConvHead, norm: NormActivation, num_classes: int) -> None:
         super().__init__(name="mask_head")

@@ -20,7 +20,7 @@ _Image: TypeAlias = tuple[tf.Tensor, tf.Tensor, _Bias] | None  # cross-attention
 
 
 class Dropout:
-    """Draws from the images' own seeds, anew at each call. Without seeds it does nothing."""
+    """Stateless dropout from each image's seed, new at each call. Without seeds it is off."""
 
     def __init__(self, rate: float, seeds: tf.Tensor | None) -> None:
         self._rate, self._seeds, self._streams = rate, seeds, itertools.count(_FIRST_STREAM)
@@ -34,17 +34,19 @@ class Dropout:
 
 
 def sine_positions(inside: tf.Tensor, channels: int) -> tf.Tensor:
-    """inside: float [batch, height, width], 1 on the picture. To [batch, height, width, channels].
+    """inside: float [batch, height, width], 0 on padding. Returns [..., channels].
 
-    Half of the channels encode y and half x, each running to 2 pi across the picture.
+    Half of the channels encode y and half x, each running to 2 pi across the image.
     """
-    waves = 2 * math.pi / 10000 ** (tf.range(channels // 4, dtype=tf.float32) / (channels // 4))
-    # Sines and cosines take turns, and a cosine is a sine a quarter of a turn ahead.
-    waves, phases = tf.repeat(waves, 2), tf.tile([0, math.pi / 2], [channels // 4])
+    frequencies = (
+        2 * math.pi / 10000 ** (tf.range(channels // 4, dtype=tf.float32) / (channels // 4))
+    )
+    # Sines and cosines alternate, and cos(x) is sin(x + pi / 2).
+    frequencies, phases = tf.repeat(frequencies, 2), tf.tile([0, math.pi / 2], [channels // 4])
     halves = []
     for axis in (1, 2):
         fraction = tf.cumsum(inside, axis) / (tf.reduce_sum(inside, axis, keepdims=True) + 1e-6)
-        halves.append(tf.sin(tf.expand_dims(fraction, -1) * waves + phases))
+        halves.append(tf.sin(tf.expand_dims(fraction, -1) * frequencies + phases))
     return tf.concat(halves, axis=-1)
 
 
@@ -145,7 +147,7 @@ class Linear(tf_keras.layers.Layer):
 
 
 class LayerNorm(tf_keras.layers.Layer):
-    """Keras's own goes by way of batch norm, which is slower and does not export."""
+    """Layer norm. Keras's own uses the batch norm kernel, which is slower and does not export."""
 
     def build(self, shape: tf.TensorShape) -> None:
         self.gamma = self.add_weight("gamma", shape[-1:], initializer="ones")

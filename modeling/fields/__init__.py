@@ -9,7 +9,7 @@ from configs.task import FieldSpec, built_in_fields, find_field
 
 
 class Field(FieldSpec):
-    iou_type: str | None = None  # the matching of COCO's evaluation that gives it an AP, if any
+    iou_type: str | None = None  # COCO's `iouType`, if COCO's evaluation gives it an AP
 
     @property
     def metric_prefix(self) -> str:
@@ -41,7 +41,10 @@ class Field(FieldSpec):
         return {self.coco_key: entry[self.coco_key]} if self.coco_key in entry else {}
 
     def score(self, truth: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, Any]:
-        """Its own metrics, from a COCO annotation file and a list of results, perhaps empty."""
+        """Its metrics, from COCO annotations and results. Names get `metric_prefix` in front.
+
+        It is also called with no results, to learn the names.
+        """
         return {}
 
 

@@ -21,7 +21,7 @@ class Boxes(Field):
 
 
 def iou(a: np.ndarray, b: np.ndarray, of_first: bool = False) -> np.ndarray:
-    """[n, m] for boxes [n, 4] and [m, 4] by their corners. `of_first` divides by `a` alone."""
+    """The IoU [n, m] of boxes [n, 4] and [m, 4]. `of_first` divides by the area of `a` alone."""
     sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
     shared = np.maximum(sides, 0).prod(axis=2)
     area_a, area_b = ((each[:, 2:] - each[:, :2]).prod(axis=1) for each in (a, b))

@@ -26,13 +26,13 @@ class Masks(Field):
     def for_scoring(self, entry: dict[str, Any]) -> dict[str, Any]:
         if "segmentation" in entry:
             return super().for_scoring(entry)
-        x, y, width, height = entry["bbox"]  # an object that nobody outlined cannot be judged
+        x, y, width, height = entry["bbox"]  # an object with no mask is ignored, like a crowd
         outline = [[x, y, x + width, y, x + width, y + height, x, y + height]]
         return {"segmentation": outline, "iscrowd": 1}
 
 
 def paste(square: np.ndarray, box: np.ndarray, height: int, width: int) -> dict[str, Any]:
-    """Lays probabilities [side, side] over `box` (x0 y0 x1 y1), and encodes where they pass 1/2."""
+    """Pastes probabilities [side, side] into `box` (x0 y0 x1 y1), and encodes those over 0.5."""
     first, end = np.ceil(box.reshape(2, 2) - 0.5).astype(int)  # the pixels centred in the box
     window: np.ndarray = np.zeros((0, 0))
     if (end > first).all():
@@ -49,7 +49,7 @@ def paste(square: np.ndarray, box: np.ndarray, height: int, width: int) -> dict[
 
 
 def encode(patch: np.ndarray, top: int, left: int, height: int, width: int) -> dict[str, Any]:
-    """COCO's RLE of a mask that is empty but for `patch`, in time by the patch alone."""
+    """COCO's RLE of a mask that is empty outside `patch`, without making the whole mask."""
     column, row = np.nonzero(np.diff(np.pad(patch.T > 0, [(0, 0), (1, 1)])))
     edges, uses = np.unique((left + column) * height + top + row, return_counts=True)
     edges = edges[(uses == 1) & (edges < height * width)]  # a run may go on in the next column

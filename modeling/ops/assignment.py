@@ -49,7 +49,7 @@ def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
     """Adaptive training sample selection (Zhang et al., 2020).
 
     An object's candidates are the anchors of its `top_k` nearest locations on each level. Those
-    centred in it, and an IoU of at least the candidates' mean plus deviation, are positive.
+    centred in it are positive if their IoU reaches the candidates' mean plus standard deviation.
     """
     iou, on_crowd = _overlaps(anchors.boxes, labels)
     y, x = ((anchors.boxes[:, axis] + anchors.boxes[:, axis + 2]) / 2 for axis in (0, 1))
@@ -68,7 +68,7 @@ def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
     mean, variance = tf.nn.moments(overlap, axes=[-1], keepdims=True)
     inside_y = 2 * tf.abs(tf.gather(y, candidates) - centre[..., :1]) < size[..., :1]
     inside_x = 2 * tf.abs(tf.gather(x, candidates) - centre[..., 1:]) < size[..., 1:]
-    # The margin keeps a tie, which is usual among anchors of one size, from going by rounding.
+    # The margin keeps rounding from deciding ties, which are usual among anchors of one size.
     chosen = inside_y & inside_x & (overlap >= (mean + tf.sqrt(variance)) * (1 - 1e-4))
     index, best = _best_claim(candidates, tf.where(chosen, overlap, 0.0), len(anchors.boxes))
     matches = Matches(index, best > 0, (best <= 0) & ~on_crowd)
@@ -87,7 +87,7 @@ def _overlaps(anchors: tf.Tensor, labels: Labels) -> tuple[tf.Tensor, tf.Tensor]
 
 
 def _best_claim(claims: tf.Tensor, weight: tf.Tensor, anchors: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """For each anchor, the object with the heaviest claim on it, and that weight, or else 0.
+    """For each anchor, the object that claims it with the highest weight, and that weight or 0.
 
     claims, weight: [batch, objects, k], the anchor index and the weight of each claim.
     """
@@ -100,7 +100,7 @@ def _best_claim(claims: tf.Tensor, weight: tf.Tensor, anchors: int) -> tuple[tf.
 
 
 def _rescue(matches: Matches, quality: tf.Tensor, valid: tf.Tensor, held: tf.Tensor) -> Matches:
-    """Gives every object an anchor, so that the small and thin ones train too.
+    """Adds low-quality matches, so that small and thin objects get an anchor too.
 
     held: [batch, objects], an anchor that the object has already, or -1. The others get that of
     the highest `quality`; where several want the same one, all but the first try their next best.

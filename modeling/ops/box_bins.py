@@ -3,16 +3,16 @@
 import tensorflow as tf
 
 # A box's centre is within 0.6 sides of its anchor's, and its sides are from 1/20 to 20 times those.
-_REACH = (0.6, 0.6, 3.0, 3.0)
+_RANGE = (0.6, 0.6, 3.0, 3.0)
 
 
 def expected_deltas(logits: tf.Tensor) -> tf.Tensor:
-    """[..., 4, bins] to the distributions' means, [..., 4]."""
+    """The means [..., 4] of the distributions whose logits are [..., 4, bins]."""
     values = tf.linspace(-1.0, 1.0, logits.shape[-1])
-    return tf.reduce_sum(tf.nn.softmax(logits) * values, axis=-1) * _REACH
+    return tf.reduce_sum(tf.nn.softmax(logits) * values, axis=-1) * _RANGE
 
 
 def spread(deltas: tf.Tensor, bins: int) -> tf.Tensor:
-    """[..., 4] to [..., 4, bins]: each is shared between its two nearest bins, as their mean."""
-    place = (tf.clip_by_value(deltas / _REACH, -1, 1) + 1) * (bins - 1) / 2
-    return tf.nn.relu(1 - tf.abs(place[..., None] - tf.range(bins, dtype=tf.float32)))
+    """Two-hot targets [..., 4, bins]: each delta is split linearly between its two nearest bins."""
+    position = (tf.clip_by_value(deltas / _RANGE, -1, 1) + 1) * (bins - 1) / 2
+    return tf.nn.relu(1 - tf.abs(position[..., None] - tf.range(bins, dtype=tf.float32)))

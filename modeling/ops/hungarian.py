@@ -5,7 +5,7 @@ It is written in tensors, so that it compiles for an accelerator with the rest o
 
 import tensorflow as tf
 
-_FAR = 1e30
+_INFINITY = 1e30
 
 
 def match(cost: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
@@ -32,7 +32,7 @@ def _add_row(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Dijkstra's search from `row` to a free column, and then every row on the way moves up one.
 
-    Less the columns' prices, an assigned row's own column is its cheapest, so no step is negative.
+    `prices` are the columns' dual variables, which keep every reduced cost from being negative.
     """
     columns = tf.range(cost.shape[2])
 
@@ -42,7 +42,7 @@ def _add_row(
     def settle_nearest(
         active: tf.Tensor, end: tf.Tensor, distance: tf.Tensor, via: tf.Tensor, seen: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
-        nearest = tf.argmin(tf.where(seen, _FAR, distance), axis=1, output_type=tf.int32)
+        nearest = tf.argmin(tf.where(seen, _INFINITY, distance), axis=1, output_type=tf.int32)
         end = tf.where(active, nearest, end)
         active &= at(owners, end) >= 0
         seen |= active[:, None] & (columns == end[:, None])

@@ -7,7 +7,7 @@ from configs.section import resolved
 from modeling.ops import boxes as box_ops
 from modeling.ops.batches import each_image
 
-_VOTERS = 8  # candidates for each detection that there is room for
+_VOTERS = 8  # box voting considers this many candidates per detection
 
 
 def suppress(
@@ -20,9 +20,9 @@ def suppress(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Greedy NMS within each group. boxes: [batch, n, 4], not negative; scores, groups: [batch, n].
 
-    Returns the survivors' indices by falling score, [batch, limit], and which of them are real.
+    Returns the survivors' indices by falling score, [batch, limit], and which of them are valid.
     """
-    # Moved apart like this, boxes of two groups never overlap, so one call serves all.
+    # Batched NMS: with these offsets, boxes of two groups never overlap, so one call serves all.
     reach = tf.reduce_max(boxes, axis=[1, 2], keepdims=True) + 1
     apart = boxes + tf.cast(groups, tf.float32)[..., None] * reach
     most = min(limit, scores.shape[1])
@@ -73,7 +73,7 @@ def detect(
     thresholds = settings.nms_iou_threshold, settings.score_threshold
     kept, real = suppress(boxes, scores, classes, limit, *thresholds)
     kept_boxes, kept_classes = (tf.gather(each, kept, batch_dims=1) for each in (boxes, classes))
-    if settings.voting_iou is not None:  # Gidaris and Komodakis, 2015; the best scored come first
+    if settings.voting_iou is not None:  # box voting (Gidaris and Komodakis, 2015)
         boxes, voters, votes = (each[:, : _VOTERS * limit] for each in (boxes, classes, scores))
         near = box_ops.iou(kept_boxes[:, :, None], boxes[:, None]) >= settings.voting_iou
         agreeing = near & (kept_classes[:, :, None] == voters[:, None])
