@@ -30,8 +30,13 @@ class Field(label_fields.Field, prediction_fields.Field):
     """A kind of per-object label and prediction. `Task.with_field` adds a subclass to a model.
 
     Set `name`, and the `shape` of one object's value. The defaults read that key of each COCO
-    annotation, and suit numbers that do not depend on where in the image the object lies.
+    annotation, and suit numbers that do not depend on where in the image the object lies. A
+    position needs `warp`, `map_back` and `join_tiles` too.
     """
+
+    def pad(self, values: np.ndarray, count: int) -> np.ndarray:
+        """The values with rows added up to `count`. NumPy's float64 becomes the models' float32."""
+        return super().pad(values.astype(np.float32) if values.dtype == float else values, count)
 
     def draw(self, canvas: Canvas, values: Any) -> None:
         """Draws an image's decoded values, of which a missing label is NaN or None."""
@@ -44,6 +49,7 @@ class Field(label_fields.Field, prediction_fields.Field):
         """One object's decoded value in the whole image of that size, from its values in tiles.
 
         The best scored piece comes first. `windows` are their tiles, int [pieces, 4], x0 y0 x1 y1.
+        The default is the first piece as it is, so a position must add its tile's origin.
         """
         return pieces[0]
 
