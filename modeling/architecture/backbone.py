@@ -3,6 +3,7 @@
 import importlib
 from typing import Any, ClassVar
 
+import tensorflow as tf
 import tf_keras
 
 from configs import user_code
@@ -12,6 +13,7 @@ from configs.section import Section
 from configs.task import IMAGENET_MEAN, IMAGENET_STD
 from configs.validation import validate
 from modeling import backbones
+from modeling.architecture.layers import Features
 from modeling.architecture.user_layers import UserLayer, variables_under
 from modeling.metrics.evaluator import Arrays
 
@@ -19,13 +21,13 @@ from modeling.metrics.evaluator import Arrays
 class Backbone(tf_keras.layers.Layer):
     """A layer that is made from `params`, and turns normalised images into `Features`.
 
-    A subclass writes `call(images, training)`, and overrides what differs from these defaults:
+    A subclass writes `call(images, training)`, and overrides these where it needs to:
 
-    - `strides`: the strides of its features, which are consecutive powers of 2.
+    - `strides`: the strides of its features, which are consecutive powers of 2; by default 4 to 32.
     - `size_divisor`: the number that the input's height and width must be multiples of.
-    - `pixel_mean`, `pixel_std`: the normalisation of its pretrained weights.
-    - `options_class`: a `Section` that makes `self.options` of `architecture.backbone_options`.
-    - `weight_settings`: the keys of the settings that must stay as they were for trained weights.
+    - `pixel_mean`, `pixel_std`: the normalisation of its pretrained weights; by default ImageNet's.
+    - `options_class`: a `Section` that validates `architecture.backbone_options` as `self.options`.
+    - `weight_settings`: the keys of the settings that trained weights depend on.
     """
 
     strides: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
@@ -37,9 +39,25 @@ class Backbone(tf_keras.layers.Layer):
 
     def __init__(self, params: Params) -> None:
         super().__init__(name="backbone")
+        self._architecture = params.architecture
         if self.options_class:
             given = params.architecture.backbone_options
             self.options: Any = validate(self.options_class, given, "architecture.backbone_options")
+
+    def __call__(self, images: tf.Tensor, *args: Any, **kwargs: Any) -> Features:
+        """Checks a user's features against `strides`: anchors on a wrong level fail silently."""
+        features, side = super().__call__(images, *args, **kwargs), images.shape[1]
+        given = features if isinstance(features, dict) else {}
+        used = self._architecture.levels if ":" in self._architecture.backbone else ()
+        for level in (each for each in self.levels() if each in used):
+            if level not in given or (side and abs(given[level].shape[1] - side / 2**level) >= 1):
+                heights = {key: each.shape[1] for key, each in given.items()} or "no dictionary"
+                raise InputError(
+                    f"{type(self).__name__} has the strides {self.strides}, so it must return a "
+                    f"dictionary whose level {level} has a stride of {2**level}. For images "
+                    f"{side} pixels high, the heights of its features by level are: {heights}."
+                )
+        return features
 
     @classmethod
     def levels(cls) -> list[int]:
@@ -48,8 +66,14 @@ class Backbone(tf_keras.layers.Layer):
 
     @classmethod
     def depth(cls, name: str) -> int:
-        """The number of layers below the variable of this name, for `layer_decay`."""
-        raise InputError("train.learning_rate.layer_decay needs a backbone that defines depth().")
+        """The index of a variable's layer, from 0 at the input, for `layer_decay`.
+
+        `name` is the whole name, such as `backbone/layer0/kernel:0`.
+        """
+        raise InputError(
+            "train.learning_rate.layer_decay needs a subclass of detection.Backbone with the class "
+            f"method depth(name), which gives the layer's index for a variable like {name}."
+        )
 
     @classmethod
     def auto_settings(cls, params: Params) -> dict[str, Any]:
@@ -68,7 +92,7 @@ class Backbone(tf_keras.layers.Layer):
 
     @classmethod
     def rename_weights(cls, arrays: Arrays) -> Arrays:
-        """Published tensors under our variable names and in our layout. Empty for other tensors."""
+        """Renames and transposes published tensors. Returns {} for another network's weights."""
         return {}
 
     @classmethod
