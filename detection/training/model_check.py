@@ -16,14 +16,14 @@ from configs.schema import Params
 from dataloader import demo
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
-from detection import settings, terminal
+from detection import fields, settings, terminal
 from detection.data import sources, splits
 from detection.devices.team import Team
 from detection.predicting.predictor import open_model
 from detection.steps.train_step import TrainStep
 from detection.storage import files
 from detection.training.resolve import resolve
-from modeling.base_model import PREDICT, TRAIN, Model, Tensors
+from modeling.base_model import PREDICT, TRAIN, Model, Tensors, task_of
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.metrics.evaluator import Metrics
 from modeling.variables import weights_of
@@ -74,7 +74,8 @@ class Trial:
 
     def __init__(self, params: Params, source: sources.Source) -> None:
         self._params, self._source = params, source
-        self._on_images = bool(source.manifest.task)
+        self._on_images = bool(task := source.manifest.task)
+        self._own_fields = [fields.of(each) for each in task.fields if ":" in each] if task else []
         pipeline = Pipeline(source.train)
         with pipeline.reporting_faults():
             self._batch: Tensors = next(iter(pipeline.evaluation(2)))
@@ -83,11 +84,13 @@ class Trial:
 
     def checks(self) -> dict[str, Callable[[], str | None]]:
         empty = {"images with no object give a finite loss": self.empty_images}
+        own = {"it predicts and scores its own fields": self.own_fields}
         return {
             "it builds": self.builds,
             "it gives a finite total_loss": self.loss,
             "every variable gets a gradient": self.gradients,
             **(empty if self._on_images else {}),
+            **(own if self._own_fields else {}),
             "XLA can compile it": self.xla,
             "it can overfit one batch": self.overfitting,
             "saving and loading keeps its outputs": self.saving,
@@ -129,6 +132,21 @@ class Trial:
         advice = "Divide by at least 1, and keep padding boxes away from logarithms and divisions"
         fault = _not_finite(losses, f"there. {advice}")
         return fault or _not_finite(gradients, f"as a gradient. {advice}")
+
+    def own_fields(self) -> str | None:
+        """A field that the outputs or the evaluator lack would be left out without an error."""
+        outputs = self._predict(self._batch)
+        for field in self._own_fields:
+            shape = [*outputs["scores"].shape, *field.shape]
+            if field.name not in outputs or outputs[field.name].shape != shape:
+                return (
+                    f"post_processing must return `{field.name}`, here of shape {shape}. Gather it "
+                    "by the `indices` that nms.detect returns."
+                )
+        evaluator, declared = self._model.eval_metrics(), {*task_of(self._model).fields}
+        if isinstance(evaluator, CocoEvaluator) and declared.difference(evaluator._fields):
+            return "eval_metrics must return CocoEvaluator(task=self.task(self.params))."
+        return None
 
     def xla(self) -> str | None:
         for name, step in (
@@ -246,7 +264,14 @@ def _prepared(
             drawn |= {"input.output_size": "auto", "eval.val_json_file": ""}
             params = params.replace(drawn)
         path = params.data.path or demo.draw(scratch, images={"train": 12, "val": 6})
-        labelled = splits.read(params, path, task)
+        try:
+            labelled = splits.read(params, path, task)
+        except InputError as error:
+            if params.data.path:
+                raise
+            raise InputError(
+                f"The demo set does not suit this model: give --data. {error}"
+            ) from None
     run = resolve(params, labelled, Team())
     if not (labelled and task):
         return run.params, run.source

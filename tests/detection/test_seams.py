@@ -12,6 +12,7 @@ import detection
 from dataloader import datasets
 from dataloader.labelled_images import LabelledImages
 from detection import cli, settings
+from detection.training import model_check
 from tests.builders import ROOT, command, small, stored_weights
 
 FRACTION = 0.25  # of the root of a box's area, which is what the labels give as its radius
@@ -149,3 +150,24 @@ def test_an_object_without_a_usable_label_is_refused(label, outside, tmp_path):
 def test_settings_that_do_not_suit_the_backbone_are_refused(override, message, outside, tmp_path):
     with pytest.raises(detection.InputError, match=message):
         detection.train(params_of(outside, override), outside / "data", tmp_path)
+
+
+def test_features_on_the_wrong_level_are_refused(outside, tmp_path):
+    params = params_of(outside, f"architecture.backbone={outside}/toy.py:Misnumbered")
+    with pytest.raises(detection.InputError, match=r"level 4 has a stride of 16.*3: 18, 4: 18"):
+        detection.train(params, outside / "data", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [("NotPredicted", "must return `radius`"), ("NotScored", "CocoEvaluator(task=")],
+)
+def test_the_check_notices_a_field_that_is_left_out(kind, advice, outside):
+    params = params_of(outside, f"type={outside}/toy.py:{kind}")
+    findings = model_check.findings(params, outside / "data")
+    assert advice in next(each.fault for each in findings if each.fault)
+
+
+def test_the_check_asks_for_data_where_the_demo_set_lacks_a_field(outside):
+    with pytest.raises(detection.InputError, match=r"demo set .* give --data.* radius"):
+        detection.check(params_of(outside))

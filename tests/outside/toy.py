@@ -16,7 +16,7 @@ class Radius(detection.Field):
     name = "radius"
 
     def warp(self, values, warp):
-        return values * np.float32(np.sqrt(abs(np.linalg.det(warp.matrix))))
+        return values * np.sqrt(abs(np.linalg.det(warp.matrix)))  # float64, as is easily written
 
     def map_back(self, values, scale, size, xp):
         return values / xp.sqrt(scale[0] * scale[1])
@@ -71,6 +71,12 @@ class Patches(detection.Backbone):
         return {"backbone/layer0/bias:0": arrays["embed.bias"]} if "embed.bias" in arrays else {}
 
 
+class Misnumbered(Patches):
+    def call(self, images, training=False):
+        fine = super().call(images)[3]
+        return {3: fine, 4: fine}
+
+
 class WithRadius(detection.RetinaNet):
     """Predicts each object's radius as a learnt fraction of the side of its box."""
 
@@ -100,3 +106,12 @@ class WithRadius(detection.RetinaNet):
 
     def radius(self, boxes):
         return self.network.fraction * tf.sqrt(detection.boxes.area(boxes))
+
+
+class NotPredicted(WithRadius):
+    post_processing = detection.RetinaNet.post_processing
+
+
+class NotScored(WithRadius):
+    def eval_metrics(self):
+        return detection.CocoEvaluator()
