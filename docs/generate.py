@@ -197,11 +197,13 @@ def _class_entry(title: str, kind: type) -> Iterator[str]:
     yield _argument_comments(constructor) if constructor else ""
     fields, methods = [], []
     for name, member in members.items():
-        is_override = base is not tuple and hasattr(base, name) and name != "call"
-        if (name.startswith("_") and name != "__len__") or (is_override and not member.docstring):
-            continue
-        if isinstance(node := member.node, ast.FunctionDef):
+        is_override = base is not tuple and hasattr(base, name)
+        if name in ("call", "__len__"):
             methods.append(_method(name, member))
+        elif name.startswith("_") or (is_override and not member.docstring):
+            continue
+        elif isinstance(node := member.node, ast.FunctionDef):
+            methods += [_method(name, member)] if member.docstring else []  # the rest is internal
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             meaning = " ".join(member.docstring.split()) or member.comment(node)
             if is_record or meaning:
@@ -260,7 +262,7 @@ def _argument_comments(function: _Definition) -> str:
 
 def _source(node: ast.expr | None) -> str:
     """A type or a default, without module paths and without the quotes of a forward reference."""
-    text = ast.unparse(node) if node else ""
+    text = ast.unparse(node).replace("field(default_factory=dict)", "{}") if node else ""
     if re.fullmatch(r"'[\w.\[\], |]*[A-Z][a-z][\w.\[\], |]*'", text):
         text = text.strip("'")
     # A `Model` with no path is ours.
