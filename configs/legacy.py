@@ -57,9 +57,7 @@ def translate(tree: Tree) -> Tree:
     for old, new in _MOVED.items():
         if (value := _pop(tree, old)) not in (_ABSENT, ""):
             if (other := _pop(tree, new)) not in (_ABSENT, value):
-                raise InputError(
-                    f"{old} is {value!r}, but {new} is {other!r}. They are the same setting here."
-                )
+                raise InputError(f"{old} is {value!r}, but {new} is {other!r}. Give only one.")
             _put(tree, new, value)
 
     ignored = []

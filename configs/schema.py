@@ -55,9 +55,7 @@ class StrategyConfig(Section):
 class Data(Section):
     path: str | None = setting(None, "The training data (`--data`); null uses the demo set.")
     val_path: str | None = setting(None, "A separate validation data set (`--val_data`).")
-    images: str | None = setting(
-        None, "The folder of the images, if it is not beside the labels (`--images`)."
-    )
+    images: str | None = setting(None, "The images' folder, if it is separate (`--images`).")
     format: str | None = setting(None, "The label format to read, if the data holds several.")
     more_val: dict[str, str] = setting({}, "Further validation sets, as a map from name to path.")
 
@@ -81,9 +79,7 @@ class Input(Section):
     aug_mosaic: Fraction = setting(0.0, "The probability that an example is a four-image mosaic.")
     aug_scale_min: Positive = setting(1.0, "The minimum factor of random scale jitter.")
     aug_scale_max: Positive = setting(1.0, "The maximum factor of random scale jitter.")
-    aug_plain_ending: Duration = setting(
-        0, "The length of the run's last part, which has no scale jitter or mosaics."
-    )
+    aug_plain_ending: Duration = setting(0, "The final period without scale jitter or mosaics.")
     repeat_factor_threshold: Fraction = setting(
         0.0, "Oversample the classes that occur in less than this share of the images; 0 is off."
     )
@@ -148,9 +144,7 @@ class Architecture(Section):
     precision: Precision | Auto = setting(
         "auto", "The compute precision; `auto` is bfloat16 where the hardware supports it."
     )
-    use_bfloat16: bool | None = setting(
-        None, "If `precision` is `auto`, true picks bfloat16 and false picks float32."
-    )
+    use_bfloat16: bool | None = setting(None, "Whether an `auto` precision becomes bfloat16.")
     pixel_mean: tuple[float, float, float] = setting(
         IMAGENET_MEAN, "The RGB mean to subtract, from 0 to 1; by default the backbone's own."
     )
@@ -191,9 +185,7 @@ class Anchor(Section):
 
 
 class NormActivation(Section):
-    activation: Literal["relu", "swish"] = setting(
-        "relu", "The activation in the backbone, the neck and the heads."
-    )
+    activation: Literal["relu", "swish"] = setting("relu", "The layers' activation function.")
     batch_norm_momentum: Decay = setting(0.997, "The decay of batch norm's running statistics.")
     batch_norm_epsilon: Positive = setting(1e-4, "The epsilon in batch norm's denominator.")
     batch_norm_trainable: bool = setting(True, "Train batch norm; false freezes all of it.")

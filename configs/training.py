@@ -46,9 +46,7 @@ class Optimizer(Section):
     )
     rho: Decay | None = setting(None, "The decay in adadelta and rmsprop; null is 0.95 and 0.9.")
     centered: bool = setting(False, "Use the centred variant of rmsprop.")
-    initial_accumulator_value: NonNegative = setting(
-        0.1, "The initial value of adagrad's accumulators."
-    )
+    initial_accumulator_value: NonNegative = setting(0.1, "The initial adagrad accumulator value.")
     epsilon: Positive = setting(1e-7, "The epsilon in the adaptive optimizers' denominator.")
 
 
@@ -132,17 +130,11 @@ class Train(Section):
     total_steps: Auto | Duration = setting(
         22500, "The length of training; `auto` is 12 to 100 epochs, with more for less data."
     )
-    samples_per_epoch: Count | Auto = setting(
-        "auto", "The number of images in an epoch; `auto` is all of them."
-    )
+    samples_per_epoch: Count | Auto = setting("auto", "The epoch size in images; `auto` is all.")
     optimizer: Optimizer = Optimizer()
     learning_rate: LearningRate = LearningRate()
-    gradient_clip_norm: NonNegative = setting(
-        0.0, "The maximum global norm of the gradients; 0 is off."
-    )
-    gradient_clip_value: NonNegative = setting(
-        0.0, "The maximum size of a gradient entry; 0 is off."
-    )
+    gradient_clip_norm: NonNegative = setting(0.0, "The maximum global gradient norm; 0 is off.")
+    gradient_clip_value: NonNegative = setting(0.0, "Clip each gradient entry to this; 0 is off.")
     l2_weight_decay: NonNegative = setting(1e-4, "The weight of the L2 regularisation loss.")
     regularization_variable_regex: Regex | None = setting(
         r".*(kernel|weight):0$", "A regex for the variables with L2 and weight decay; null is all."
@@ -191,9 +183,7 @@ class Eval(Section):
     every: Duration = setting(1000, "How often to evaluate; 0 evaluates only at the end.")
     eval_samples: Count | None = setting(None, "The most images evaluated per set; null is all.")
     val_json_file: str = setting("", "A COCO file whose labels replace the validation data's own.")
-    min_eval_interval: NonNegative = setting(
-        180, "The minimum time between the evaluations of `--mode eval`, in seconds."
-    )
+    min_eval_interval: NonNegative = setting(180, "The period of `--mode eval`, in seconds.")
     eval_timeout: NonNegative | None = setting(
         None, "The seconds that `--mode eval` waits for a new checkpoint; null waits for ever."
     )

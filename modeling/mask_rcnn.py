@@ -152,9 +152,8 @@ class MaskRCNN(Model):
         indices, matches = sampling.balanced(matches, *quota, labels["seed"], _ANCHOR_STREAM)
         logits = tf.gather(outputs["rpn_logits"], indices, batch_dims=1)
         deltas = tf.gather(outputs["rpn_deltas"], indices, batch_dims=1)
-        true_deltas = box_ops.encode(
-            matches.take(labels["boxes"]), tf.gather(anchors.boxes, indices)
-        )
+        true_boxes = matches.take(labels["boxes"])
+        true_deltas = box_ops.encode(true_boxes, tf.gather(anchors.boxes, indices))
 
         positive, sampled = matches.positive, matches.positive | matches.negative
         per_score = losses.binary_cross_entropy(logits, tf.cast(positive, tf.float32))

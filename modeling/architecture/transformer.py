@@ -38,15 +38,13 @@ def sine_positions(inside: tf.Tensor, channels: int) -> tf.Tensor:
 
     Half of the channels encode y and half x, each running to 2 pi across the image.
     """
-    frequencies = (
-        2 * math.pi / 10000 ** (tf.range(channels // 4, dtype=tf.float32) / (channels // 4))
-    )
+    omegas = 2 * math.pi / 10000 ** (tf.range(channels // 4, dtype=tf.float32) / (channels // 4))
     # Sines and cosines alternate, and cos(x) is sin(x + pi / 2).
-    frequencies, phases = tf.repeat(frequencies, 2), tf.tile([0, math.pi / 2], [channels // 4])
+    omegas, phases = tf.repeat(omegas, 2), tf.tile([0, math.pi / 2], [channels // 4])
     halves = []
     for axis in (1, 2):
         fraction = tf.cumsum(inside, axis) / (tf.reduce_sum(inside, axis, keepdims=True) + 1e-6)
-        halves.append(tf.sin(tf.expand_dims(fraction, -1) * frequencies + phases))
+        halves.append(tf.sin(tf.expand_dims(fraction, -1) * omegas + phases))
     return tf.concat(halves, axis=-1)
 
 
