@@ -171,6 +171,7 @@ class Matcher:
             path
             for path in self._mirrored[place[:2]]
             if not place.split or self._places[path].split == split
+            if place.may_share_a_split(self._places[path])
             if each.is_named_after or folded(path.suffix) == suffix
         ]
 
@@ -229,6 +230,7 @@ class Matcher:
                     each: image
                     for each, image in pairs.items()
                     if image not in taken
+                    if _is_bare(each) or ours[each].may_share_a_split(theirs[image])
                     if self._may_be(each, image)
                     or (is_one_tree and self._is_renamed_top(each, image, length))
                 }
@@ -268,7 +270,8 @@ class Matcher:
         if is_foreign(each.name):  # of its folders, only the nearest says which split it is in
             return places.of(parts, name.stem)._replace(split=split_named(*parts[-2:]) or own)
         place = places.of((*home, *parts), name.stem)
-        return place._replace(split=split_named(*parts) or own)
+        number = place.number or places.number_in(each.label_file.name)
+        return place._replace(split=split_named(*parts) or own, number=number)
 
 
 def _home(each: Wanted) -> Path:

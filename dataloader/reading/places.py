@@ -16,6 +16,7 @@ _KINDS_OF_FILE = re.compile(
     r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
     + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
 )
+_NUMBERED_SPLIT = re.compile(rf"(?<![a-z])(?:{'|'.join(SPLIT_WORDS)})(\d+)")
 _URL = re.compile(r"\w{2,}://[^/]*(?P<path>/[^?#]*).*")
 
 
@@ -23,10 +24,20 @@ class Place(NamedTuple):
     folders: tuple[str, ...]  # without the words that mirrored folders differ in
     stem: str
     split: str | None
+    number: str | None  # of a numbered split, as in `train2` or `val2017`
+
+    def may_share_a_split(self, other: "Place") -> bool:
+        """`train2` may mirror `train`, but never `train1`."""
+        return not (self.number and other.number) or self.number == other.number
 
 
 def of(folders: tuple[str, ...], stem: str) -> Place:
-    return Place(_distinctive(folders), folded(stem), split_named(*folders))
+    return Place(_distinctive(folders), folded(stem), split_named(*folders), number_in(*folders))
+
+
+@functools.lru_cache(maxsize=4096)
+def number_in(*names: str) -> str | None:
+    return next(reversed(_NUMBERED_SPLIT.findall(" ".join(names).lower())), None)
 
 
 @functools.lru_cache(maxsize=4096)

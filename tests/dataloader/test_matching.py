@@ -316,3 +316,13 @@ def test_broken_files_of_other_purposes_are_passed_over(layout, tmp_path):
     strays = {"notes.json": "{to do", "camera.xml": "<a><b>", "hints.yaml": "[: a", "x.csv": 'a,"'}
     files = LAYOUTS[layout]({"images/a.png": 10}) | {"images/a.png": None}
     assert found_in(write(tmp_path, files | strays)) == ({"images/a.png": [10]}, [])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("lost", [1, 2])
+def test_numbered_splits_do_not_stand_for_each_other(layout, lost, tmp_path):
+    first = {f"images/train1/{n}.png": 10 + n for n in range(2)}
+    kept = dict(list(first.items())[lost:])
+    second = [f"images/train2/{n}.png" for n in range(2)]
+    found, _ = found_in(write(tmp_path, LAYOUTS[layout](first) | dict.fromkeys([*kept, *second])))
+    assert {k: v[0] for k, v in found.items() if v} == kept
