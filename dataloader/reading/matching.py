@@ -1,8 +1,8 @@
 """Finds the image that each label means, by one rule for every format.
 
 1. The format's own rule: the name as it is written, or the same place in a mirrored folder.
-2. Only where that finds nothing at all: the ends of the paths, if they pair labels and
-   images one to one. A problem says that this was used.
+2. Only where that finds nothing at all: the ends of the paths, or the only folder of images beside
+   a folder of labels, if that pairs them one to one. A problem says that this was used.
 
 A label whose image is missing is never given a namesake from elsewhere.
 """
@@ -98,6 +98,11 @@ class Matcher:
     def _by_path(self) -> dict[tuple[str, ...], list[Path]]:
         return grouped(self._places, self._whole_path)
 
+    @functools.cached_property
+    def _image_folders(self) -> dict[Path, list[Path]]:
+        """By the folder that they lie in."""
+        return grouped({image.parent for image in self._places}, lambda folder: folder.parent)
+
     def _whole_path(self, image: Path) -> tuple[str, ...]:
         return folded_parts((*self._folder.parts_of(image), image.name))
 
@@ -118,6 +123,9 @@ class Matcher:
             is_open = not taken or all(_is_bare(each) for each in group)
             if is_open and not any(x in found or x in loose or x in self.rivals for x in group):
                 loose |= self._by_ends(group, taken)
+        left = (x for x in unique if x.is_named_after and x not in found and x not in loose)
+        for group in grouped(left, _home).values():
+            loose |= self._next_door(group, taken)
         claims = Counter(loose.values())
         self._named_but_taken |= {x: image for x, image in loose.items() if claims[image] > 1}
         loose = {each: image for each, image in loose.items() if claims[image] == 1}
@@ -242,6 +250,18 @@ class Matcher:
             if len(namesakes[place.stem]) > 1 and not place.folders:
                 self.rivals[each] = namesakes[place.stem]
         return {}
+
+    def _next_door(self, group: list[Wanted], taken: set[Path]) -> dict[Wanted, Path]:
+        """`clip/labels` goes with `clip/frames`, if that is the clip's only folder of images."""
+        home = group[0].label_file.parent
+        beside = self._image_folders[home.parent]
+        if len(beside) != 1 or not places.LABELS_FOLDER.fullmatch(home.name):
+            return {}
+        there = {each: self._beside[beside[0], folded(each.label_file.stem)] for each in group}
+        pairs = {each: images[0] for each, images in there.items() if len(images) == 1}
+        splits = self._place_of(group[0]).split, split_named(beside[0].name)
+        is_free = splits[1] in (splits[0], None) and taken.isdisjoint(pairs.values())
+        return pairs if is_free and 2 * len(pairs) >= len(group) else {}
 
     def _may_be(self, each: Wanted, image: Path) -> bool:
         """`north/a.jpg` may be `a.jpg` or `2024/north/a.jpg`, but never `south/a.jpg`."""

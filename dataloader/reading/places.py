@@ -16,6 +16,7 @@ _KINDS_OF_FILE = re.compile(
     r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
     + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
 )
+LABELS_FOLDER = re.compile(r"(?i)(label|annotation|annot|ann|xml|json|txt)s?|gt|b?box(es)?")
 _NUMBERED_SPLIT = re.compile(rf"(?<![a-z])(?:{'|'.join(SPLIT_WORDS)})(\d+)")
 _URL = re.compile(r"\w{2,}://[^/]*(?P<path>/[^?#]*).*")
 

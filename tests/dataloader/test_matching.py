@@ -326,3 +326,15 @@ def test_numbered_splits_do_not_stand_for_each_other(layout, lost, tmp_path):
     second = [f"images/train2/{n}.png" for n in range(2)]
     found, _ = found_in(write(tmp_path, LAYOUTS[layout](first) | dict.fromkeys([*kept, *second])))
     assert {k: v[0] for k, v in found.items() if v} == kept
+
+
+@pytest.mark.parametrize("writer", [as_yolo, as_voc, as_labelme])
+def test_each_clips_labels_go_with_its_only_folder_of_images(writer, tmp_path):
+    widths = {"one/images/a.png": 10, "two/images/a.png": 11}
+    frames = {name.replace("images", "frames"): width for name, width in widths.items()}
+    found, problems = found_in(write(tmp_path, writer(widths, "labels") | dict.fromkeys(frames)))
+    assert found == {name: [width] for name, width in frames.items()}
+    assert kinds(problems) == {"loose_match": 2}
+
+    found, _ = found_in(write(tmp_path, {"two/depth/a.png": None}))
+    assert {k: v for k, v in found.items() if v} == {"one/frames/a.png": [10]}
