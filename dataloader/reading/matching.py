@@ -225,6 +225,11 @@ class Matcher:
             for path, place in self._places.items()
             if place.stem in stems and (any_split or place.split in (split, None))
         }
+        # The name that is written settles between the picture `a.jpg` and its mask `a.png`.
+        names = {folded(PureWindowsPath(each.name).name) for each in group}
+        named = {path for path in theirs if folded(path.name) in names}
+        settled = {theirs[path].stem for path in named}
+        theirs = {k: v for k, v in theirs.items() if k in named or v.stem not in settled}
         longest = max(len(place.folders) for place in (*ours.values(), *theirs.values()))
         for length in range(longest + 1):
             labels = grouped(ours, functools.partial(places.end, places=ours, length=length))

@@ -338,3 +338,9 @@ def test_each_clips_labels_go_with_its_only_folder_of_images(writer, tmp_path):
 
     found, _ = found_in(write(tmp_path, {"two/depth/a.png": None}))
     assert {k: v for k, v in found.items() if v} == {"one/frames/a.png": [10]}
+
+
+@pytest.mark.parametrize("writer", [as_coco, as_csv])
+def test_a_mask_of_the_same_stem_is_no_rival_to_the_picture_that_is_named(writer, tmp_path):
+    files = writer({"a.jpg": 10}, "") | {"rgb/a.jpg": None, "masks/a.png": None}
+    assert found_in(write(tmp_path, files))[0] == {"rgb/a.jpg": [10]}
