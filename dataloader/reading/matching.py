@@ -112,7 +112,10 @@ class Matcher:
         # The labels of one file, or of one folder, all follow the same rule.
         for group in grouped(unique, _home).values():
             by_rule = [self._by(rule, group) for rule in (self._as_written, self._in_a_mirror)]
-            found.update(max([*by_rule, self._after_a_prefix(group)], key=len).items())
+            foreign = self._after_a_prefix(group)
+            best = max([*by_rule, foreign], key=len)
+            used = set(best.values())  # a merged file may hold another machine's paths as well
+            found |= {each: image for each, image in foreign.items() if image not in used} | best
         taken = {*taken, *found.values()}
         loose = self._by_stated_name(unique, found, taken)
         # Where all labels go by the names inside them, that is the format's own rule.

@@ -344,3 +344,11 @@ def test_each_clips_labels_go_with_its_only_folder_of_images(writer, tmp_path):
 def test_a_mask_of_the_same_stem_is_no_rival_to_the_picture_that_is_named(writer, tmp_path):
     files = writer({"a.jpg": 10}, "") | {"rgb/a.jpg": None, "masks/a.png": None}
     assert found_in(write(tmp_path, files))[0] == {"rgb/a.jpg": [10]}
+
+
+def test_a_merged_file_may_hold_relative_paths_and_another_machines(tmp_path):
+    widths = {"images/a.png": 10, "images/b.png": 11, "/old/images/c.png": 12}
+    rows = [f"{name},crate,0,0,{width},9" for name, width in widths.items()]
+    files = {"labels.csv": "\n".join(["filename,class,xmin,ymin,xmax,ymax", *rows])}
+    expected = {name.removeprefix("/old/"): [width] for name, width in widths.items()}
+    assert found_in(write(tmp_path, files | dict.fromkeys(expected))) == (expected, [])
