@@ -352,3 +352,10 @@ def test_a_merged_file_may_hold_relative_paths_and_another_machines(tmp_path):
     files = {"labels.csv": "\n".join(["filename,class,xmin,ymin,xmax,ymax", *rows])}
     expected = {name.removeprefix("/old/"): [width] for name, width in widths.items()}
     assert found_in(write(tmp_path, files | dict.fromkeys(expected))) == (expected, [])
+
+
+@pytest.mark.parametrize("top", ["training_data", "test"])
+def test_the_training_images_may_have_left_a_folder_named_like_a_split(top, tmp_path):
+    files = {"data.yaml": f"train: /content/{top}/images\nnames: [crate]"}
+    files |= {"images/a.png": None, "labels/a.txt": ROW}
+    assert found_in(write(tmp_path, files)) == ({"images/a.png": [40]}, [])

@@ -26,14 +26,15 @@ def find(folder: Folder) -> Config | None:
     return _ultralytics(folder) or _darknet(folder)
 
 
-def existing_end(written: str, *bases: Path) -> Path | None:
+def existing_end(written: str, *bases: Path, keeps_split: bool = False) -> Path | None:
     """A path as written, or else the longest end of it that exists: it may be another machine's.
 
-    The end must still name the same split, or `valid/images` would become any `images`.
+    With `keeps_split`, the end must name the same split, so `valid/images` never becomes `images`.
     """
     parts = PureWindowsPath(written).parts
     ends = (parts[start:] for start in range(1, len(parts)))
-    fitting = ("/".join(end) for end in ends if split_named(*end[-2:]) == split_named(*parts[-2:]))
+    split = split_named(*parts[-2:])
+    fitting = ("/".join(x) for x in ends if not keeps_split or split_named(*x[-2:]) == split)
     paths = (base / end for end in (written.replace("\\", "/"), *fitting) for base in bases)
     return next((path for path in paths if path.exists()), None)
 

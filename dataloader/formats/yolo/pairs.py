@@ -1,5 +1,6 @@
 """Pairs YOLO's images with their label files. An image that has none is background."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -47,9 +48,10 @@ class Pairs:
     def _images(self, source: str) -> list[Path]:
         config, images_dir = self._config, self._folder.images_dir
         bases = config.root, config.file.parent
-        path = existing_end(source, *bases) or (images_dir and existing_end(source, images_dir))
-        if path is None:
-            if split_named(source) == "test":  # exports name one that they have not made
+        is_held_out = source not in config.sources.get("train", ())
+        find = functools.partial(existing_end, source, keeps_split=is_held_out)
+        if (path := find(*bases) or (images_dir and find(images_dir))) is None:
+            if is_held_out and split_named(source) == "test":  # exports name one that they lack
                 return []
             raise InputError(f"{config.file} names {source}, which is not there. Correct the path.")
         path = _normal(path)
