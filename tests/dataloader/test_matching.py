@@ -359,3 +359,23 @@ def test_the_training_images_may_have_left_a_folder_named_like_a_split(top, tmp_
     files = {"data.yaml": f"train: /content/{top}/images\nnames: [crate]"}
     files |= {"images/a.png": None, "labels/a.txt": ROW}
     assert found_in(write(tmp_path, files)) == ({"images/a.png": [40]}, [])
+
+
+@pytest.mark.parametrize(
+    ("config", "spare"),
+    [
+        ({"data.yaml": "train: images\nnames: [crate]"}, "runs/detect/val/labels/a.txt"),
+        ({"classes.txt": "crate"}, "labels_old/a.txt"),
+        ({"classes.txt": "crate", "train.txt": "images/a.png"}, "labels/b.txt"),
+    ],
+)
+def test_yolo_rows_outside_the_splits_are_not_said_to_lack_an_image(config, spare, tmp_path):
+    files = {"images/a.png": None, "labels/a.txt": ROW, spare: "0 0.5 0.5 0.9 0.9"}
+    found, problems = found_in(write(tmp_path, files | config))
+    assert (found, kinds(problems)) == ({"images/a.png": [40]}, {"unlisted_labels": 1})
+
+
+def test_a_listed_image_that_is_lost_counts_once_though_it_has_a_label_file(tmp_path):
+    files = as_yolo({"images/a.png": 10, "images/b.png": 11}) | {"images/a.png": None}
+    _, problems = found_in(write(tmp_path, files | {"train.txt": "images/a.png\nimages/b.png"}))
+    assert kinds(problems) == {"missing_image": 1}

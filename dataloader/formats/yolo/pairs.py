@@ -3,8 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path, PureWindowsPath
 
 from configs.errors import InputError, some_of
 from dataloader.formats.yolo import rows
@@ -32,6 +32,8 @@ class Pairs:
         self._folder, self._config = folder, config
         self.problems: list[Problem] = []
         self.left_out: set[Path] = set()
+        self._homes: set[Path] = set()  # the folders where the splits' label files belong
+        self._lost: set[str] = set()  # the stems of listed images that are not there
         listed = {
             split: list(dict.fromkeys(image for each in sources for image in self._images(each)))
             for split, sources in config.sources.items()
@@ -55,7 +57,10 @@ class Pairs:
                 return []
             raise InputError(f"{config.file} names {source}, which is not there. Correct the path.")
         path = _normal(path)
-        return image_files(files_under(path)) if path.is_dir() else self._images_listed_in(path)
+        if not path.is_dir():
+            return self._images_listed_in(path)
+        self._homes.update(_label_folders(path))
+        return image_files(files_under(path))
 
     def _images_listed_in(self, path: Path) -> list[Path]:
         lines = [Wanted(path, line) for line in dict.fromkeys(read_lines(path)) if line]
@@ -70,6 +75,7 @@ class Pairs:
             self.problems += matcher.notices
         for each in (each for each in lines if each not in found):
             self.problems.append(matcher.failure(each))
+            self._lost.add(PureWindowsPath(each.name).stem)
         return list(found.values())
 
     def _match(self, images: list[Path]) -> dict[Path, Path]:
@@ -96,8 +102,13 @@ class Pairs:
         taken = [image for image in images if image.parent in settled]
         found = matcher.match([x for x in others if x.label_file.parent not in settled], taken)
         self.problems += matcher.notices
+        is_apart = self._test_of_being_apart(claims)
         for each in others:
-            if each not in found:
+            if each not in found and is_apart(each.label_file):
+                if each.label_file.stem not in self._lost:
+                    path = each.label_file
+                    self.problems.append(Problem("unlisted_labels", path, str(path)))
+            elif each not in found:
                 self.problems.append(matcher.failure(each))
                 self.left_out.update(matcher.rivals.get(each, ()))
             elif found[each].parent in settled:
@@ -106,6 +117,13 @@ class Pairs:
             else:
                 claims[each.label_file] = [found[each]]
         return self._one_to_one(claims)
+
+    def _test_of_being_apart(self, used: Collection[Path]) -> Callable[[Path], bool]:
+        """A backup or a model's predictions lie apart from the splits, and have lost no image."""
+        if self._config.sources:
+            return lambda path: bool(used) and self._homes.isdisjoint(path.parents)
+        are_mirrored = bool(used) and all("labels" in path.parts for path in used)
+        return lambda path: are_mirrored and "labels" not in path.parts
 
     def _one_to_one(self, claims: dict[Path, list[Path]]) -> dict[Path, Path]:
         labels_of = grouped(claims, lambda label: claims[label][0])
