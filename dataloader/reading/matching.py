@@ -1,8 +1,9 @@
 """Finds the image that each label means, by one rule for every format.
 
 1. The format's own rule: the name as it is written, or the same place in a mirrored folder.
-2. Only where that finds nothing at all: the ends of the paths, or the only folder of images beside
-   a folder of labels, if that pairs them one to one. A problem says that this was used.
+2. Only where that finds nothing at all, or no name repeats in the whole set: the ends of the paths,
+   if they pair labels and images one to one. Failing that, the only folder of images beside a
+   folder of labels. A problem says that this was used.
 
 A label whose image is missing is never given a namesake from elsewhere.
 """
@@ -24,6 +25,7 @@ from dataloader.reading.places import Place, folded, folded_parts, is_foreign
 from dataloader.records import DataSet, Problem, Record
 
 _RENDERED_LABELS = re.compile(r"Segmentation(Class|Object)\w*")  # VOC's folders of label images
+_BY_CHANCE = 3  # so many lost images may each have a namesake, though no other name repeats
 
 
 class Wanted(NamedTuple):
@@ -124,8 +126,9 @@ class Matcher:
             # Where the rule holds elsewhere in the set, what it does not find is missing. But an
             # annotation file of bare names says nothing of where its images lie.
             is_open = not taken or all(_is_bare(each) for each in group)
-            if is_open and not any(x in found or x in loose or x in self.rivals for x in group):
-                loose |= self._by_ends(group, taken)
+            rest = [x for x in group if not (x in found or x in loose or x in self.rivals)]
+            if (is_open and rest == group) or (len(rest) > _BY_CHANCE and self._differ(unique)):
+                loose |= self._by_ends(rest, taken)
         left = (x for x in unique if x.is_named_after and x not in found and x not in loose)
         for group in grouped(left, _home).values():
             loose |= self._next_door(group, taken)
@@ -258,6 +261,11 @@ class Matcher:
             if len(namesakes[place.stem]) > 1 and not place.folders:
                 self.rivals[each] = namesakes[place.stem]
         return {}
+
+    def _differ(self, wanted: list[Wanted]) -> bool:
+        """Whether no name repeats anywhere in the set, among its labels or among its images."""
+        sides = [*map(self._place_of, wanted)], self._places.values()
+        return all(len({place.stem for place in side}) == len(side) for side in sides)
 
     def _next_door(self, group: list[Wanted], taken: set[Path]) -> dict[Wanted, Path]:
         """`clip/labels` goes with `clip/frames`, if that is the clip's only folder of images."""

@@ -379,3 +379,14 @@ def test_a_listed_image_that_is_lost_counts_once_though_it_has_a_label_file(tmp_
     files = as_yolo({"images/a.png": 10, "images/b.png": 11}) | {"images/a.png": None}
     _, problems = found_in(write(tmp_path, files | {"train.txt": "images/a.png\nimages/b.png"}))
     assert kinds(problems) == {"missing_image": 1}
+
+
+@pytest.mark.parametrize("layout", ["voc", "labelme in a mirror", "coco within images"])
+def test_images_moved_to_a_subfolder_are_found_while_no_name_repeats(layout, tmp_path):
+    labels = LAYOUTS[layout]({f"images/{n}.png": 10 + n for n in range(5)})
+    expected = {"images/0.png": [10]} | {f"images/more/{n}.png": [10 + n] for n in range(1, 5)}
+    found, problems = found_in(write(tmp_path, labels | dict.fromkeys(expected)))
+    assert (found, kinds(problems)) == (expected, {"loose_match": 4})
+
+    found, problems = found_in(write(tmp_path, {"images/more/0.png": None}))
+    assert (found, kinds(problems)["missing_image"]) == ({"images/0.png": [10]}, 4)
