@@ -74,16 +74,17 @@ class _File(TypedDict):
 
 
 def read(folder: Folder) -> DataSet | None:
-    contents = {}
+    contents, faults = dict[Path, Split](), dict[Path, list[Problem]]()
     for path in (each for each in _candidates(folder) if mentions(each, '"images"')):
         content = read_json(path)
         if isinstance(content, dict) and "images" in content and "annotations" in content:
-            contents[path] = content
-    splits, problems = {}, list[Problem]()
-    for name, path in one_per_split(list(contents), folder).items():
-        coco = _complete(contents.pop(path), path, problems)
-        splits[name], found = _split(coco, path, folder)
-        problems += found
+            faults[path] = []
+            contents[path], found = _split(_complete(content, path, faults[path]), path, folder)
+            faults[path] += found
+    listed = {path: {each.written for each in split.records} for path, split in contents.items()}
+    chosen = one_per_split(listed, folder)
+    splits = {name: contents[path] for name, path in chosen.items()}
+    problems = [problem for path in chosen.values() for problem in faults[path]]
     return matching.locate(DataSet("coco", splits, problems), folder) if splits else None
 
 

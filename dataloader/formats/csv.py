@@ -20,8 +20,9 @@ _CORNERS = ("ymin", "xmin", "ymax", "xmax")
 
 
 def read(folder: Folder) -> DataSet | None:
-    tables = [path for path in folder.files(".csv", ".tsv") if _has_box_columns(path)]
-    splits = {name: _records(path) for name, path in one_per_split(tables, folder).items()}
+    tables = {x: _records(x) for x in folder.files(".csv", ".tsv") if _has_box_columns(x)}
+    listed = {path: {each.written for each in records} for path, records in tables.items()}
+    splits = {name: tables[path] for name, path in one_per_split(listed, folder).items()}
     return matching.locate(DataSet.of("csv", splits, []), folder) if splits else None
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from configs.errors import InputError, blaming, some_of
+from configs.messages import log
 from dataloader import images
 from dataloader.records import Record
 
@@ -80,9 +81,18 @@ def opening(path: Path) -> bytes:
         return file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
 
 
-def one_per_split(files: list[Path], folder: "Folder") -> dict[str, Path]:
-    """For formats that keep all the labels of a split in one file."""
-    by_split = grouped(files, folder.split_of)
+def one_per_split(listed: dict[Path, set[str]], folder: "Folder") -> dict[str, Path]:
+    """For formats that keep all the labels of a split in one file. `listed` has each one's images.
+
+    The file that was parted into splits often stays beside them, and is passed over.
+    """
+    parts = [path for path in listed if split_named(*path.relative_to(folder.root).parts)]
+    is_parted = len(parts) > 1 and "train" in map(folder.split_of, parts)
+    in_parts = set[str]().union(*(listed[path] for path in parts))
+    wholes = [x for x in listed if is_parted and x not in parts and in_parts <= listed[x]]
+    for path in wholes:
+        log.info("%s is not read, since %s split its images.", path, some_of(parts))
+    by_split = grouped((path for path in listed if path not in wholes), folder.split_of)
     for name, paths in by_split.items():
         if len(paths) > 1:
             advice = "Choose by giving the files to --data and --val_data."

@@ -390,3 +390,18 @@ def test_images_moved_to_a_subfolder_are_found_while_no_name_repeats(layout, tmp
 
     found, problems = found_in(write(tmp_path, {"images/more/0.png": None}))
     assert (found, kinds(problems)["missing_image"]) == ({"images/0.png": [10]}, 4)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_the_file_that_was_parted_into_splits_is_passed_over(suffix, tmp_path):
+    def file(name, widths):
+        [content] = (as_csv if suffix == "csv" else as_coco)(widths).values()
+        return {f"{name}.{suffix}": content}
+
+    train, val = {"images/a.png": 10}, {"images/b.png": 11}
+    files = file("train", train) | file("val", val) | dict.fromkeys(train | val)
+    data = datasets.read(write(tmp_path, files | file("all", train | val) | as_voc(train | val)))
+    names = {k: [each.path.name for each in v.records] for k, v in data.splits.items()}
+    assert names == {"train": ["a.png"], "val": ["b.png"]}
+    with pytest.raises(InputError, match="could each be the train labels"):
+        datasets.read(write(tmp_path, file("all", {"images/c.png": 12})))
