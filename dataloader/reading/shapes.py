@@ -16,6 +16,7 @@ from dataloader.records import Object, Segmentation
 
 ONLY_CLASS = "object"  # for labels that outline objects and name no class at all
 _ELLIPSE_POINTS = 64
+_CLOSED = 0.1  # a line whose ends are within this share of its extent is an outline
 
 
 def numbers(values: Iterable[Any]) -> list[float]:
@@ -56,6 +57,13 @@ def polygon(name: str, points: Iterable[Sequence[Any]]) -> Object:
     flat = numbers(each for x, y in points for each in (x, y))
     xs, ys = flat[::2] or [0.0], flat[1::2] or [0.0]  # the checks report a box with no area
     return _with_mask(name, (min(ys), min(xs), max(ys), max(xs)), masks.usable([flat]))
+
+
+def is_closed(points: Sequence[Sequence[float]]) -> bool:
+    """Whether a line ends where it began, as when an object is outlined with the wrong tool."""
+    if len(points) < 4:
+        return False
+    return math.dist(points[0], points[-1]) <= _CLOSED * math.hypot(*np.ptp(points, axis=0))
 
 
 def painted(

@@ -165,3 +165,9 @@ def test_the_same_labels_beside_a_coco_file_are_taken(tmp_path):
     write_coco(tmp_path / "coco.json", [[[20, 15, 20, 10]]])
     data = read(tmp_path, {"annotations.xml": xml(image("1.png", box()))})
     assert boxes(data, tmp_path) == {"1.png": [("cat", 20, 15, 40, 25)]}
+
+
+def test_a_polyline_that_ends_where_it_began_is_an_outline(tmp_path):
+    line = '<polyline label="cat" points="10,5;30,5;30,25;10,25;10.1,5.1"/>'
+    data = one_image(tmp_path, line)
+    assert (*boxes(data, tmp_path).values(), problems(data)) == ([("cat", 10, 5, 30, 25)], {})

@@ -59,9 +59,11 @@ def _object(shape: Element, size: Sequence[int]) -> Object | None:
         case "ellipse":
             x, y, *radii = _numbers(shape, "cx", "cy", "rx", "ry")
             return shapes.ellipse(name, (x, y), radii, radians)
-        case "polygon":
-            points = filter(str.strip, shape.attrib["points"].split(";"))
-            return shapes.polygon(name, (each.split(",") for each in points))
+        case "polygon" | "polyline":
+            pairs = filter(str.strip, shape.attrib["points"].split(";"))
+            points = [shapes.numbers(each.split(",")) for each in pairs]
+            if shape.tag == "polygon" or shapes.is_closed(points):
+                return shapes.polygon(name, points)
         case "mask":
             if min(size) < 1:
                 raise ValueError("a mask needs the width and height of its image")

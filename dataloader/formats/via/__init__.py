@@ -1,6 +1,5 @@
 """The VGG Image Annotator (VIA): the JSON exports and project files of versions 1, 2 and 3."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
@@ -17,7 +16,6 @@ from dataloader.records import DataSet, Object, Problem, Record
 
 RANK = formats.TOOLS_OWN
 _EARLY_KEYS = ('"_via_', '"regions"', '"file_attributes"', '"fileref"', '"vid_list"', '"aname"')
-_CLOSED = 0.1  # a line whose ends are within this share of its extent is an outline
 
 
 def read(folder: Folder) -> DataSet | None:
@@ -78,7 +76,7 @@ def _object(name: str, shape: dict[str, Any]) -> Object | None:
             return Object(name, (y, x, y + height, x + width))
         case "polygon":
             return shapes.polygon(name, _points(shape))
-        case "polyline" if _is_closed(points := _points(shape)):
+        case "polyline" if shapes.is_closed(points := _points(shape)):
             return shapes.polygon(name, points)
         case "circle":
             return shapes.ellipse(name, numbers("cx", "cy"), numbers("r", "r"))
@@ -101,9 +99,3 @@ def _points(shape: dict[str, Any]) -> list[list[float]]:
     if len(xs) != len(ys):
         raise ValueError(f"a shape has {len(xs)} values of x and {len(ys)} of y")
     return [shapes.numbers(point) for point in zip(xs, ys, strict=True)]
-
-
-def _is_closed(points: list[list[float]]) -> bool:
-    if len(points) < 4:
-        return False
-    return math.dist(points[0], points[-1]) <= _CLOSED * math.hypot(*np.ptp(points, axis=0))
