@@ -77,7 +77,7 @@ KINDS = {
     "box_past_edge": Kind("Boxes clipped to the image", "Correct them."),
     "broken_mask": Kind("Masks dropped whose runs do not add up to their size", _EXPORT_AGAIN),
     "missing_mask": Kind("Objects with a box but no mask", "Outline them, to train masks on them."),
-    "unsupported_shape": Kind("Points and lines dropped", "Draw boxes or polygons.", "object"),
+    "unsupported_shape": Kind("Points and lines dropped", "Draw boxes or polygons."),
     "duplicate_box": Kind("Boxes that repeat another of their class", "Delete them."),
     "image_in_two_splits": Kind("Images that are in two splits",
         "Keep each in one, or the metrics will flatter the model."),

@@ -3,6 +3,7 @@
 import pytest
 
 from configs.errors import InputError
+from dataloader.checks.problems import report
 from tests.builders import write_coco
 from tests.dataloader.labelled_folders import boxes, pixels, problems, read
 
@@ -171,3 +172,11 @@ def test_a_polyline_that_ends_where_it_began_is_an_outline(tmp_path):
     line = '<polyline label="cat" points="10,5;30,5;30,25;10,25;10.1,5.1"/>'
     data = one_image(tmp_path, line)
     assert (*boxes(data, tmp_path).values(), problems(data)) == ([("cat", 10, 5, 30, 25)], {})
+
+
+def test_key_points_beside_the_boxes_do_not_stop_a_run(tmp_path, caplog):
+    report(
+        one_image(tmp_path, box(0, 'label="cat"'), '<points label="paw" points="12,20"/>' * 4),
+        False,
+    )
+    assert "Points and lines dropped: 4" in caplog.text
