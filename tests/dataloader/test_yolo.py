@@ -7,6 +7,7 @@ import pytest
 
 from configs.errors import InputError
 from dataloader import datasets
+from tests.dataloader import labelled_folders as folders
 from tests.dataloader.test_matching import ROW, SIDE, write
 
 
@@ -81,3 +82,15 @@ def test_two_numbers_of_one_name_are_reported(tmp_path):
     root = one_image(tmp_path, [ROW, "1 0.2 0.2 0.1 0.1"], "names: [crane, crane, crane]")
     [problem] = datasets.read(root).problems
     assert problem.message.endswith("the ids 0, 1 are all named 'crane'")
+
+
+def test_a_few_pose_rows_are_told_from_polygons_by_their_points(tmp_path):
+    def box_of(points):
+        files = {"classes.txt": "cat", "a.png": None, "a.txt": f"0 0.5 0.5 0.2 0.2 {points}"}
+        [[(_, *box)]] = folders.boxes(folders.read(tmp_path, files), tmp_path).values()
+        return box
+
+    assert box_of("0.45 0.55 1 0.55 0.45 1") == [24, 16, 36, 24]
+    assert box_of("0.9 0.2 0.9 0.5") == [12, 8, 54, 20]
+    with pytest.raises(InputError, match=r"kpt_shape: \[2, 2\]"):
+        box_of("0.45 0.55 0.55 0.45")

@@ -53,18 +53,25 @@ def are_poses(rows: Sequence[Row]) -> bool:
     # A polygon may touch the image's edges at 0 or 1, but not in every row of many.
     if has_visibility and ((visibility == 2).any() or is_odd or len(long) >= 10):
         return True
-    if is_odd or len(long) < 10:
+    if has_visibility and _enclose(boxes, rest.reshape(len(long), -1, 3)[..., :2]).all():
+        return True
+    if is_odd or rest.size < 4:  # one point is too little to go by
         return False
     # Read as a pose, a polygon's second corner is the box's size, and lies among the other points.
-    points = values[:, 2:].reshape(len(long), -1, 2)
-    inside = (np.abs(points - boxes[:, None, :2]) <= boxes[:, None, 2:] / 2 + 0.01).all(axis=2)
-    enclosed = (inside | ~points.any(axis=2))[:, 1:].all(axis=1)
-    if enclosed.mean() >= 0.9 and inside[:, 0].mean() < 0.5:
+    enclosed = _enclose(boxes, rest.reshape(len(long), -1, 2))
+    if enclosed.mean() >= 0.9 and _enclose(boxes, boxes[:, None, 2:]).mean() < 0.5:
         raise InputError(
             f"{long[0].where}: the rows seem to be boxes with keypoints, not polygons. Say so "
             f"with `kpt_shape: [{rest.shape[1] // 2}, 2]` in a data.yaml."
         )
     return False
+
+
+def _enclose(boxes: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Whether each box lies in the image, and around its points: [rows, points, 2], 0 if unseen."""
+    centres, reach = boxes[:, None, :2], boxes[:, None, 2:] / 2
+    inside = (np.abs(points - centres) <= reach + 0.01).all(axis=2) | ~points.any(axis=2)
+    return inside.all(axis=1) & (np.abs(centres - 0.5) + reach <= 0.6).all(axis=(1, 2))
 
 
 def as_object(row: Row, name: str, size: tuple[int, int], is_pose: bool) -> Object:
