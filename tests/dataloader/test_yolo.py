@@ -94,3 +94,13 @@ def test_a_few_pose_rows_are_told_from_polygons_by_their_points(tmp_path):
     assert box_of("0.9 0.2 0.9 0.5") == [12, 8, 54, 20]
     with pytest.raises(InputError, match=r"kpt_shape: \[2, 2\]"):
         box_of("0.45 0.55 0.55 0.45")
+
+
+@pytest.mark.parametrize(("numbers", "names"), [([0, 1], ["cat", "dog"]), ([1, 2], ["dog"])])
+def test_a_blank_line_is_an_unnamed_class_where_the_rows_count_it(numbers, names, tmp_path):
+    rows = "\n".join(f"{number} 0.5 0.5 0.{number + 1} 0.2" for number in numbers)
+    data = folders.read(tmp_path, {"classes.txt": "cat\n\ndog\n\n", "a.png": None, "a.txt": rows})
+    [record] = data.splits["train"].records
+    assert [each.name for each in record.objects] == names
+    assert record.objects[-1].box[3] == pytest.approx(30 + 3 * (numbers[-1] + 1))
+    assert folders.problems(data)["unnamed_object"] == 2 - len(names)

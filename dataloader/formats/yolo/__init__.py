@@ -25,25 +25,25 @@ def read(folder: Folder) -> DataSet | None:
     used = (image for listed in pairs.splits.values() for image in listed if image in pairs.labels)
     rows_of = {image: rows.read(pairs.labels[image]) for image in used}
     is_pose = config.has_keypoints or rows.are_poses([x for each in rows_of.values() for x in each])
-    problems = list(pairs.problems)
+    kinds = {row.kind for each in rows_of.values() for row in each}
+    names, problems = config.names_for(kinds), list(pairs.problems)
 
     def record(image: Path) -> Record:
         label, size, objects = pairs.labels.get(image, config.file), (0, 0), []
         with contextlib.suppress(InputError):  # `label_repair` will name the image
             size = images.read_header(image)[:2]
         for row in rows_of.get(image, ()):
-            each = rows.as_object(row, config.names.get(row.kind, ""), size, is_pose)
-            if row.kind in config.names:
+            each = rows.as_object(row, names.get(row.kind, ""), size, is_pose)
+            if row.kind in names:
                 objects.append(each)
             else:
                 message = f"{row.where}: class {row.kind} is not in {config.file.name}"
                 problems.append(Problem("unknown_id", label, message))
         return Record(image.stem, image, *size, tuple(objects), label)
 
-    kinds = {row.kind for each in rows_of.values() for row in each}
-    in_use = ((name, number) for number, name in config.names.items() if number in kinds)
+    in_use = ((name, number) for number, name in names.items() if number in kinds)
     problems += class_names.shared_names(in_use, config.file)
-    ids: dict[str, Id] = {name: number for number, name in config.names.items()}
+    ids: dict[str, Id] = {name: number for number, name in names.items()}
     splits = {name: Split([*map(record, listed)], ids) for name, listed in pairs.splits.items()}
     return DataSet("yolo", splits, problems, frozenset(pairs.left_out))
 

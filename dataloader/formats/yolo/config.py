@@ -4,6 +4,7 @@ They come from Ultralytics' `data.yaml`, from Darknet's `obj.names` and `obj.dat
 `classes.txt` and the folders' names.
 """
 
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -20,6 +21,12 @@ class Config(NamedTuple):
     sources: dict[str, list[str]]  # by split: folders of images, and files that list images
     root: Path
     has_keypoints: bool = False
+    lines: Sequence[str] = ()  # of a list of classes, with the blank ones
+
+    def names_for(self, numbers: set[int]) -> dict[int, str]:
+        """A blank line is a class with no name only where the rows' numbers need it to count."""
+        is_counted = len(self.names) <= max(numbers, default=-1) < len(self.lines)
+        return dict(enumerate(self.lines)) if is_counted else self.names
 
 
 def find(folder: Folder) -> Config | None:
@@ -79,12 +86,13 @@ def _darknet(folder: Folder) -> Config | None:
         return None
     if any(read_lines(other) != read_lines(files[0]) for other in files[1:]):
         raise InputError(f"{some_of(files)} list different classes. Make them agree.")
-    names = dict(enumerate(filter(None, read_lines(files[0]))))
+    lines = "\n".join(read_lines(files[0])).rstrip().split("\n")
+    names = dict(enumerate(filter(None, lines)))
     sources = _sources({path.stem: str(path) for path in texts if path.parent == files[0].parent})
     for path in around.files(".data")[:1]:
         pairs = (line.partition("#")[0].partition("=") for line in read_lines(path))
         sources = _sources({key.strip(): value.strip() for key, _, value in pairs})
-    return Config(files[0], names, sources, files[0].parent)
+    return Config(files[0], names, sources, files[0].parent, lines=lines)
 
 
 def _sources(entries: dict[str, Any]) -> dict[str, list[str]]:
