@@ -33,7 +33,9 @@ def _record(path: Path) -> Record | None:
     sides = (root.findtext(f"size/{side}", "").strip() for side in ("height", "width"))
     # Anything but a whole number is taken as unknown, since the image's real size is what counts.
     size = [int(side) if side.isdecimal() else 0 for side in sides]
-    objects = [_object(element, path) for element in root.findall("object")]
+    # MIT's LabelMe keeps the objects that were deleted, and marks them.
+    kept = (x for x in root.findall("object") if x.findtext("deleted", "").strip() != "1")
+    objects = [_object(element, path) for element in kept]
     return Record.named(path.stem, root.findtext("filename", "").strip(), size, objects, path)
 
 

@@ -405,3 +405,9 @@ def test_the_file_that_was_parted_into_splits_is_passed_over(suffix, tmp_path):
     assert names == {"train": ["a.png"], "val": ["b.png"]}
     with pytest.raises(InputError, match="could each be the train labels"):
         datasets.read(write(tmp_path, file("all", {"images/c.png": 12})))
+
+
+def test_a_deleted_object_is_no_label(tmp_path):
+    [xml] = as_voc({"a.png": 10}).values()
+    files = {"a.xml": xml.replace("</name>", "</name><deleted>1</deleted>"), "a.png": None}
+    assert found_in(write(tmp_path, files)) == ({"a.png": []}, [])
