@@ -77,7 +77,8 @@ def read(folder: Folder) -> DataSet | None:
     contents, faults = dict[Path, Split](), dict[Path, list[Problem]]()
     for path in (each for each in _candidates(folder) if mentions(each, '"images"')):
         content = read_json(path)
-        if isinstance(content, dict) and "images" in content and "annotations" in content:
+        has_keys = isinstance(content, dict) and {"images", "annotations"} <= content.keys()
+        if has_keys and not isinstance(content["images"], int):  # a summary has their counts
             faults[path] = []
             contents[path], found = _split(_complete(content, path, faults[path]), path, folder)
             faults[path] += found

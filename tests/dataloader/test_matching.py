@@ -314,6 +314,7 @@ def test_an_export_goes_before_the_tools_own_file(width, expected, tmp_path):
 @pytest.mark.parametrize("layout", ["yolo", "voc", "labelme", "coco", "csv"])
 def test_broken_files_of_other_purposes_are_passed_over(layout, tmp_path):
     strays = {"notes.json": "{to do", "camera.xml": "<a><b>", "hints.yaml": "[: a", "x.csv": 'a,"'}
+    strays["counts.json"] = '{"images": 1, "annotations": 1}'
     files = LAYOUTS[layout]({"images/a.png": 10}) | {"images/a.png": None}
     assert found_in(write(tmp_path, files | strays)) == ({"images/a.png": [10]}, [])
 
