@@ -7,6 +7,7 @@ import pkgutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from dataloader.checks import dataset_warnings, label_repair
 from dataloader.formats import tfrecord
 from dataloader.reading import agreement, matching
 from dataloader.reading.folder import Folder, grouped, read_json
-from dataloader.records import DataSet, Id, Record, Split, in_bulk
+from dataloader.records import DataSet, Id, Problem, Record, Split, in_bulk
 
 
 @in_bulk()
@@ -46,7 +47,7 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
     readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in tried]
     ranks = grouped(readers, lambda reader: getattr(reader, "RANK", formats.EXCHANGE))
     for rank in sorted(ranks):
-        if found := [data for each in ranks[rank] if (data := each.read(folder))]:
+        if found := _readings(ranks[rank], folder):
             data = agreement.choose(found, folder.path)
             for reader in ranks[formats.TOOLS_OWN] if rank < formats.TOOLS_OWN else ():
                 with contextlib.suppress(InputError):  # a fault in labels that are not used
@@ -60,6 +61,21 @@ def _read_folder(folder: Folder, format_: str | None) -> DataSet:
         "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
         "beside them, in a folder `images` beside `labels`, or named with --images."
     )
+
+
+def _readings(readers: list[ModuleType], folder: Folder) -> list[DataSet]:
+    """A file of an unknown layout is only a problem where a known one labels most of the images."""
+    found, faults = list[DataSet](), list[InputError]()
+    for reader in readers:
+        try:
+            found += filter(None, [reader.read(folder)])
+        except formats.UnknownLayout as fault:
+            faults.append(fault)
+    counts = (sum(len(split.records) for split in data.splits.values()) for data in found)
+    if faults and not any(0 < len(folder.images()) < 2 * count for count in counts):
+        raise faults[0]
+    passed_over = [Problem("other_labels", folder.path, str(fault)) for fault in faults]
+    return [replace(data, problems=data.problems + passed_over) for data in found]
 
 
 def hold_out(split: Split, seed: int) -> tuple[Split, Split]:

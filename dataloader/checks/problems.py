@@ -40,7 +40,7 @@ KINDS = {
         is_fault=False),
     "extra_annotation": Kind("Annotations left out because their image has another",
         "Delete the wrong one, or mark the right one as ground truth.", is_fault=False),
-    "other_labels": Kind("Formats left out whose labels differ from those that are read",
+    "other_labels": Kind("Labels left out that differ from those that are read",
         "If they are the right ones, choose them with --format.", is_fault=False),
     "unreadable_image": Kind("Unreadable images skipped", "Replace them.", "image"),
     "unsupported_image": Kind("Images skipped whose type is not supported",

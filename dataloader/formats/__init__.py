@@ -7,5 +7,11 @@ It returns None where the folder holds nothing of its format, and leaves checkin
 A module may set a later `RANK`, and is then read only where no earlier rank has found labels.
 """
 
+from configs.errors import InputError
+
 # A tool's own project file, and masks, often lie beside the export that was made from them.
 EXCHANGE, TOOLS_OWN, MASKS = range(3)
+
+
+class UnknownLayout(InputError):
+    """A file resembles a format, but may well be of another, or hold no labels at all."""

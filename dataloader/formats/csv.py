@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
 from configs.errors import InputError, blaming
+from dataloader import formats
 from dataloader.reading import matching
 from dataloader.reading.folder import Folder, one_per_split, read_lines
 from dataloader.records import DataSet, Object, Record
@@ -64,7 +65,7 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         for name in ("filename", "class", *_CORNERS):
             if header.count(name) != 1:
                 fault = f"needs exactly one column named {name}"
-                raise InputError(f"{path} {fault}. Its header is {header}.")
+                raise formats.UnknownLayout(f"{path} {fault}. Its header is {header}.")
         for cells in reader:
             where = f"{path}, line {start + reader.line_num}"
             cells = [cell.strip() for cell in cells]

@@ -412,3 +412,12 @@ def test_a_deleted_object_is_no_label(tmp_path):
     [xml] = as_voc({"a.png": 10}).values()
     files = {"a.xml": xml.replace("</name>", "</name><deleted>1</deleted>"), "a.png": None}
     assert found_in(write(tmp_path, files)) == ({"a.png": []}, [])
+
+
+def test_a_table_of_other_columns_stops_the_reading_only_if_little_else_is_labelled(tmp_path):
+    table = {"submission.csv": "image_id,xmin,ymin,xmax,ymax,score\na,0,0,9,9,0.3"}
+    write(tmp_path, as_voc({"images/a.png": 10}) | {"images/a.png": None} | table)
+    data = datasets.read(tmp_path)
+    assert (data.format, kinds(data.problems)) == ("voc", {"other_labels": 1})
+    with pytest.raises(InputError, match=r"submission\.csv needs exactly one column"):
+        datasets.read(write(tmp_path, {"images/b.png": None}))
