@@ -41,11 +41,12 @@ def _detail(data: DataSet) -> tuple[int, ...]:
     records = [record for split in data.splits.values() for record in split.records]
     objects = [each for record in records for each in record.objects]
     masks, crowds = sum(bool(each.mask) for each in objects), sum(each.crowd for each in objects)
-    return len(data.splits), masks, crowds, len(records)
+    return len(data.splits), masks, crowds, sum(not each.stored for each in records), len(records)
 
 
 def _difference(first: DataSet, second: DataSet) -> str | None:
-    (ours, our_splits), (theirs, their_splits) = _by_image(first), _by_image(second)
+    ours, our_splits = _by_image(first, second)
+    theirs, their_splits = _by_image(second, first)
     both_have_splits = len(first.splits) > 1 and len(second.splits) > 1
     for image in ours | theirs:
         a, b = ours.get(image, []), theirs.get(image, [])
@@ -58,12 +59,17 @@ def _difference(first: DataSet, second: DataSet) -> str | None:
     return None
 
 
-def _by_image(data: DataSet) -> tuple[dict[Path, list[Object]], dict[Path, str]]:
+def _by_image(data: DataSet, other: DataSet) -> tuple[dict[Path, list[Object]], dict[Path, str]]:
+    """A TFRecord holds its images, and knows the other format's files by their name or id."""
+    records = (x for split in other.splits.values() for x in split.records)
+    files = records if data.format == "tfrecord" else ()
+    known = {name: x.path for x in files for name in (str(x.id), x.path.name)}
     objects: dict[Path, list[Object]] = {}
     splits = {}
     for name, split in data.splits.items():
         for record in split.records:
-            objects[record.path], splits[record.path] = list(record.objects), name
+            image = known.get(record.path.name, record.path)
+            objects[image], splits[image] = list(record.objects), name
     return objects, splits
 
 

@@ -5,10 +5,12 @@ import os
 import numpy as np
 import pytest
 
+from configs.errors import InputError
 from dataloader import datasets, images
 from dataloader.formats import tfrecord
 from dataloader.reading import tfrecord_index
 from tests.builders import write_coco
+from tests.dataloader.label_files import write_labels
 
 
 @pytest.fixture
@@ -55,3 +57,12 @@ def test_a_file_that_changes_but_keeps_its_size_is_read_anew(times, tmp_path, sc
 def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, cache):
     cache.parent.write_text("a file where the folder should be")
     assert len(only_record(write(tmp_path, 3, changed_at=1e9)).objects) == 1
+
+
+def test_records_that_were_made_from_the_labels_beside_them_agree_with_those(tmp_path, cache):
+    write_labels("voc", root := tmp_path / "set", [[("cat", 10, 5, 30, 25)]])
+    tfrecord.write(datasets.read(root).splits["train"], str(root / "train"))
+    assert datasets.read(root).format == "voc"
+    write_labels("voc", root, [[("cat", 10, 5, 50, 25)]])
+    with pytest.raises(InputError, match=r"1\.png has other boxes"):
+        datasets.read(root)
