@@ -421,3 +421,10 @@ def test_a_table_of_other_columns_stops_the_reading_only_if_little_else_is_label
     assert (data.format, kinds(data.problems)) == ("voc", {"other_labels": 1})
     with pytest.raises(InputError, match=r"submission\.csv needs exactly one column"):
         datasets.read(write(tmp_path, {"images/b.png": None}))
+
+
+def test_spare_label_files_lack_their_images_while_a_listed_split_has_no_labels(tmp_path):
+    files = as_yolo({"images/a.png": 10, "images/3f2a-b.png": 11})
+    files |= {"train.txt": "images/a.png", "val.txt": "images/b.png"}
+    _, problems = found_in(write(tmp_path, files | {"images/a.png": None, "images/b.png": None}))
+    assert kinds(problems) == {"missing_image": 1}

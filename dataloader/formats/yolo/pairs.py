@@ -40,7 +40,7 @@ class Pairs:
         }
         in_splits = dict.fromkeys(image for each in listed.values() for image in each)
         everything = list(in_splits | dict.fromkeys(folder.images()))
-        self.labels = self._match(everything)
+        self.labels = self._match(everything, listed)
         listed = listed or grouped(everything, self._split_of)
         self.splits = {k: [x for x in v if x not in self.left_out] for k, v in listed.items()}
         for image in [each for each in self.labels if in_splits and each not in in_splits]:
@@ -78,7 +78,7 @@ class Pairs:
             self._lost.add(PureWindowsPath(each.name).stem)
         return list(found.values())
 
-    def _match(self, images: list[Path]) -> dict[Path, Path]:
+    def _match(self, images: list[Path], listed: dict[str, list[Path]]) -> dict[Path, Path]:
         """By Ultralytics' rule; in a folder where that finds nothing, by the common one."""
         folders = {image.parent: _label_folders(image.parent) for image in images}
         texts = self._text_files(each for pair in folders.values() for each in pair)
@@ -102,7 +102,10 @@ class Pairs:
         taken = [image for image in images if image.parent in settled]
         found = matcher.match([x for x in others if x.label_file.parent not in settled], taken)
         self.problems += matcher.notices
-        is_apart = self._test_of_being_apart(claims)
+        # Where a split has found no labels, those that are left over may be meant for it.
+        labelled = {*found.values(), *(image for each in claims.values() for image in each)}
+        lacks_labels = any(labelled.isdisjoint(v) for k, v in listed.items() if k != "test")
+        is_apart = self._test_of_being_apart(() if lacks_labels else claims)
         for each in others:
             if each not in found and is_apart(each.label_file):
                 if each.label_file.stem not in self._lost:
