@@ -35,11 +35,14 @@ def _record(path: Path) -> Record | None:
     size = [int(side) if side.isdecimal() else 0 for side in sides]
     # MIT's LabelMe keeps the objects that were deleted, and marks them.
     kept = (x for x in root.findall("object") if x.findtext("deleted", "").strip() != "1")
-    objects = [_object(element, path) for element in kept]
+    # Some converters write one <object> per class, with all its boxes inside.
+    objects = [_object(x, box, path) for x in kept for box in x.findall("bndbox") or [None]]
     return Record.named(path.stem, root.findtext("filename", "").strip(), size, objects, path)
 
 
-def _object(element: ElementTree.Element, path: Path) -> Object:
+def _object(
+    element: ElementTree.Element, upright: ElementTree.Element | None, path: Path
+) -> Object:
     if not (name := element.findtext("name", "").strip()):
         raise InputError(f"{path}: an <object> has no <name>. Name its class.")
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
@@ -52,7 +55,7 @@ def _object(element: ElementTree.Element, path: Path) -> Object:
     if (turned := element.find("robndbox")) is not None:  # roLabelImg's, in radians clockwise
         *centre, width, height, angle = numbers(turned, ("cx", "cy", "w", "h", "angle"))
         box = affine.around_turned(centre, (width, height), angle)
-    elif (upright := element.find("bndbox")) is not None:
+    elif upright is not None:
         y0, x0, y1, x1 = numbers(upright, ("ymin", "xmin", "ymax", "xmax"))
         box = y0, x0, y1, x1
         if degrees := _rotation(element, path):

@@ -104,3 +104,10 @@ def test_a_blank_line_is_an_unnamed_class_where_the_rows_count_it(numbers, names
     assert [each.name for each in record.objects] == names
     assert record.objects[-1].box[3] == pytest.approx(30 + 3 * (numbers[-1] + 1))
     assert folders.problems(data)["unnamed_object"] == 2 - len(names)
+
+
+def test_every_box_of_a_voc_object_counts(tmp_path):
+    box = "<bndbox><xmin>{}</xmin><ymin>1</ymin><xmax>50</xmax><ymax>9</ymax></bndbox>"
+    content = f"<annotation><object><name>a</name>{box.format(2)}{box.format(30)}</object>"
+    write(tmp_path, {"a.png": None, "a.xml": content + "</annotation>"})
+    assert [each.box for each in objects(tmp_path)] == [(1, 2, 9, 50), (1, 30, 9, 50)]
