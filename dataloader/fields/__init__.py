@@ -31,7 +31,8 @@ class Field(FieldSpec):
             for label in (self.label(each) for each in record.objects if not each.crowd):
                 if self._numbers(label) is None:
                     wanted = f"numbers of shape {list(self.shape)}" if self.shape else "a number"
-                    fault = f"an object of {record.path.name} has {label!r} as its {self.coco_key}"
+                    has = "no" if label is None else f"{label!r} as its"
+                    fault = f"an object of {record.path.name} has {has} {self.coco_key}"
                     raise InputError(f"In {origin}, {fault}. Give every object {wanted}.")
 
     def load(self, record: Record, params: Params) -> np.ndarray:
