@@ -15,7 +15,7 @@ from configs.errors import InputError
 from configs.schema import Data, Params
 from detection import settings, terminal
 from detection.cli import arguments
-from detection.storage import files
+from detection.storage import files, unrecorded
 from detection.storage.writer import Writer, local_path
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def run_eval(args: Namespace) -> None:
     def claimed(inputs: Iterable[Path]) -> Writer:
         writer = Writer("eval", args.overwrite, itertools.chain([args.model], inputs))
         if out:
-            writer.claim(out, "--out")
+            writer.claim(out, "--out", recognise=unrecorded.is_results)
         return writer
 
     exported = stored = None

@@ -1,6 +1,7 @@
 """What `detection inspect` writes: a sheet of samples, and the data set in other formats."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ from dataloader.records import DataSet, Split
 from detection import fields
 from detection.data import inspection, splits
 from detection.predicting import drawing
-from detection.storage import files
+from detection.storage import files, unrecorded
 from detection.storage.writer import Writer, local_path
 
 _SHEET_COLUMNS, _SHEET_ROWS, _CELL = 4, 3, 400
@@ -31,10 +32,11 @@ def write(
     if sheet := show and local_path(show, "--show"):
         if Image.registered_extensions().get(sheet.suffix.lower()) not in Image.SAVE:
             raise InputError(f"{sheet} is no picture's name. Give --show a file that ends in .png.")
-        writer.claim(sheet, "--show")
+        is_sheet = functools.partial(unrecorded.is_sheet, columns=_SHEET_COLUMNS, cell=_CELL)
+        writer.claim(sheet, "--show", recognise=is_sheet)
     if folder := to_coco and local_path(to_coco, "--to_coco"):
         for name in named:
-            writer.claim(folder / f"{name}.json", "--to_coco")
+            writer.claim(folder / f"{name}.json", "--to_coco", recognise=unrecorded.is_conversion)
     if to_tfrecord and is_url(to_tfrecord):
         _to_bucket(named, to_tfrecord.rstrip("/"))
     elif to_tfrecord:

@@ -1,28 +1,28 @@
 """`detection predict`: which files it takes, and the pictures, videos and JSON that it writes."""
 
 import contextlib
+import filecmp
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from configs.errors import InputError
 from configs.messages import log
 from dataloader import images, video
 from dataloader.reading.folder import files_under
 from detection import terminal
-from detection.predicting import drawing
+from detection.predicting import pictures
 from detection.predicting.detector import Detector, Tile
 from detection.predicting.labels import Labels
-from detection.storage import files
+from detection.storage import files, unrecorded
 from detection.storage.run_folder import PREDICTIONS
 from detection.storage.writer import Writer
 from modeling.detections import Detections
 
-_LEAST_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
 _SUFFIXES = images.SUFFIXES + video.SUFFIXES
 _LISTED = _SUFFIXES + images.UNSUPPORTED_SUFFIXES  # so that these are named as they are skipped
 
@@ -54,8 +54,19 @@ def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
 def claim(writer: Writer, names: dict[Path, str], out: Path | None, to_coco: Path | None) -> None:
     """Claims every file that `write` would write."""
     if out:
-        for name in (*map(_drawn_name, names.values()), PREDICTIONS):
-            writer.claim(out / name, "--out")
+        earlier = functools.cache(lambda: unrecorded.predicted_boxes(out / PREDICTIONS))
+
+        def is_drawing(source: Path, path: Path) -> bool:
+            if (boxes := earlier()) is None:
+                return False
+            if _is_video(source.name):
+                return names[source] in boxes and _is_drawn_video(path, source)
+            return pictures.is_drawing(path, source, boxes.get(names[source]))
+
+        for source, name in names.items():
+            recognise = functools.partial(is_drawing, source)
+            writer.claim(out / _drawn_name(name), "--out", recognise=recognise)
+        writer.claim(out / PREDICTIONS, "--out", recognise=lambda _: earlier() is not None)
     if to_coco:
         writer.claim(to_coco, "--to_coco")
 
@@ -79,9 +90,9 @@ def write(
             assert found.path
             name = names[found.path]
             if out:
-                kind = Image.registered_extensions().get(found.path.suffix.lower(), "PNG")
+                picture = pictures.drawn(pixels, found, detector.class_names)
                 with writer.writing(out / name) as partial:
-                    _drawn(pixels, found, detector).save(partial, kind, quality=92)
+                    pictures.save(picture, partial, found.path)
             if labels:
                 labels.add(name, found.path, found)
             yield {"file_name": name}, found
@@ -97,7 +108,7 @@ def write(
         with writer.writing(target) as partial, _whole_video(partial, film.rate) as add:
             results = terminal.counting(results, film.length, "frames")
             for frame, (pixels, found) in enumerate(results):
-                add(np.asarray(_drawn(pixels, found, detector)))
+                add(np.asarray(pictures.drawn(pixels, found, detector.class_names)))
                 seconds = round(frame / film.rate, 3)
                 yield {"file_name": names[path], "frame": frame, "seconds": seconds}, found
 
@@ -133,10 +144,17 @@ def _whole_video(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], Non
         raise OSError("the video was cut short, as by a full disk") from error
 
 
-def _drawn(pixels: np.ndarray, found: Detections, detector: Detector) -> Image.Image:
-    longer = max(found.image_size)
-    side = longer * -(-_LEAST_SIDE // longer) if longer < _LEAST_SIDE / 2 else None
-    return drawing.draw(pixels, found, detector.class_names, side=side)
+def _is_drawn_video(path: Path, source: Path) -> bool:
+    """It has its source's frames in MPEG-4 Part 2, which cameras no longer write, and no sound."""
+    try:
+        if video.Video(path).length != video.Video(source).length:
+            return False
+    except InputError:
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**20))  # the index comes last
+        index = file.read().rpartition(b"moov")[2]
+    return b"mp4v" in index and b"soun" not in index and not filecmp.cmp(path, source, False)
 
 
 def _is_video(name: str) -> bool:

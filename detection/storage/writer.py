@@ -15,7 +15,7 @@ from pathlib import Path
 
 from configs.errors import InputError, blaming
 from configs.schema import is_url
-from detection.storage import files, run_folder
+from detection.storage import files, run_folder, unrecorded
 
 WRITTEN = ".detection-outputs"
 
@@ -140,9 +140,9 @@ class Writer:
 
 
 def for_report(folder: run_folder.RunFolder, overwrite: bool = False) -> Writer:
-    """Claims a run's `report.html`. Earlier releases kept no record of it, so its title tells."""
+    """Claims a run's `report.html`."""
     writer = Writer("report", overwrite)
-    writer.claim(folder.report, "RUN", recognise=lambda x: b": report</title>" in x.read_bytes())
+    writer.claim(folder.report, "RUN", recognise=unrecorded.is_report)
     return writer
 
 

@@ -97,6 +97,39 @@ def test_overwrite_is_needed_once_and_again_after_an_edit(line, output, here):
     assert (here / output).read_bytes() == edited
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict run day2 data --out out --min_score 0",
+        "predict run day2 --out out --min_score 1",
+        "eval run --data data --out out/results.json",
+        "inspect data --to_coco out --show out/sheet.jpg",
+    ],
+)
+def test_an_output_of_a_release_that_kept_no_record_is_replaced(line, here):
+    assert main(line) == 0
+    (here / "out/.detection-outputs").unlink()
+    assert main(line) == 0
+    assert (here / "out/.detection-outputs").exists()
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_a_photograph_beside_a_copy_of_its_predictions_is_no_drawing(name, here, capsys):
+    for day in ("day3", "day4"):
+        write_image(here / day / name, (160, 200))
+    assert main("predict run day3 --out out --min_score 0") == 0
+    shutil.copy("out/predictions.json", "day3")
+    assert main("predict run day4 --out day3") == 2
+    assert f"day3/{name} exists" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("score", [0.9, 0.12345, 0.123456789, "high"])
+def test_the_results_of_another_detector_are_kept(score, here):
+    result = {"image_id": 1, "category_id": 1, "bbox": [1.0, 1.0, 9.0, 9.0], "score": score}
+    (here / "theirs.json").write_text(json.dumps([result]))
+    assert main("eval run --data data --out theirs.json") == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("format_", ["saved_model", "litert"])
 def test_an_export_replaces_an_earlier_one_with_or_without_a_record_of_it(format_, here):
