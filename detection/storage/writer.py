@@ -123,7 +123,7 @@ class Writer:
         """For each name in the folder, every `COMMAND FLAG CHECKSUM` that has been written."""
         if folder not in self._records:
             self._records[folder] = records = defaultdict[str, set[str]](set)
-            lines = (folder / WRITTEN).read_bytes() if (folder / WRITTEN).exists() else b""
+            lines = (folder / WRITTEN).read_bytes() if os.access(folder / WRITTEN, os.R_OK) else b""
             for line in lines.splitlines():
                 with contextlib.suppress(ValueError):  # a full disk may have cut a line short
                     name, entry = json.loads(line)
@@ -134,7 +134,8 @@ class Writer:
         """It only adds, and before the move, so after a crash both versions are still known."""
         recorded = self._recorded(place.parent)[place.name]
         if (entry := f"{command} {checksum}") not in recorded:
-            with (place.parent / WRITTEN).open("a", encoding="ascii") as file:
+            # In a folder such as /tmp the record may be another user's.
+            with contextlib.suppress(PermissionError), (place.parent / WRITTEN).open("a") as file:
                 file.write("\n" + json.dumps([place.name, entry]))
             recorded.add(entry)
 

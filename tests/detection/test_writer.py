@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -125,6 +126,17 @@ def test_a_record_that_was_cut_short_spoils_no_other(path, tmp_path):
     write(path, "second")
     write(path, "third")
     assert path.read_text() == "third"
+
+
+def test_another_users_record_in_a_shared_folder_stops_no_output(path, monkeypatch):
+    def open_(self, mode="r", *others, opener=Path.open, **options):
+        if self.name == WRITTEN and mode == "a":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return opener(self, mode, *others, **options)
+
+    monkeypatch.setattr(Path, "open", open_)
+    write(path)
+    assert path.read_text() == "new"
 
 
 def test_a_folder_is_replaced_whole_unless_a_file_was_added_to_it(path):
