@@ -18,6 +18,7 @@ from configs.schema import is_url
 from detection.storage import files, run_folder, unrecorded
 
 WRITTEN = ".detection-outputs"
+_DESCRIPTORS = "/proc/self/fd/", "/dev/fd/", "fd/"
 
 
 def local_path(given: str | os.PathLike[str], flag: str) -> Path:
@@ -82,6 +83,8 @@ class Writer:
 
     def _obstacle(self, place: Path, is_folder: bool) -> str | None:
         """What stands in the way even of `overwrite`."""
+        if place.is_symlink() and os.readlink(place).startswith(_DESCRIPTORS):
+            return "is a device or a pipe"  # as /dev/stdout is, even where that leads to a file
         parent = next(each for each in place.parents if os.path.lexists(each))
         if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
             return f"cannot be written, because {parent} is no folder that you may write to"

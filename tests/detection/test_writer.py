@@ -99,6 +99,14 @@ def test_what_is_no_place_for_a_file_is_refused_at_once(path, tmp_path):
             Writer("eval", overwrite=True).claim(tmp_path / name, "--out")
 
 
+def test_a_link_to_standard_output_is_never_replaced(path, tmp_path):
+    with (tmp_path / "log").open("w") as redirected:
+        path.symlink_to(f"/proc/self/fd/{redirected.fileno()}")
+        with pytest.raises(InputError, match="a device or a pipe"):
+            write(path, overwrite=True)
+    assert path.is_symlink()
+
+
 def test_a_file_that_appears_during_the_work_is_kept(path):
     writer = Writer("eval")
     writer.claim(path, "--out")
