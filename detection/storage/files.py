@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from configs.errors import blaming
 from detection.errors import TrainingError
 
 PARTIAL = ".partial"
@@ -26,28 +25,16 @@ def writing(path: Path) -> Iterator[None]:
 
 def write(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
-    with writing(path), _replacing(path, partial), partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def output(path: Path, flag: str) -> Iterator[Path]:
-    """Gives where to write what the user asked for with `flag`. It moves to `path` once whole."""
-    partial = path.with_name(f".{path.stem[:100]}{PARTIAL}{path.suffix}")
-    with blaming(path, f"Give another {flag}."), _replacing(path, partial):
-        yield partial
-
-
-@contextmanager
-def _replacing(path: Path, partial: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        yield
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
