@@ -86,7 +86,7 @@ def _to_coco(named: dict[str, Split], folder: Path, writer: Writer) -> None:
 def _to_tfrecord(named: dict[str, Split], folder: Path, writer: Writer) -> None:
     present = set(folder.glob("*.tfrecord"))
     replaced = {path for name in named for path in folder.glob(f"{name}-*-of-*.tfrecord")}
-    for path in sorted(present):  # any that stay would be read along with the new ones
+    for path in sorted(replaced):
         writer.claim(path, "--to_tfrecord")
     with blaming(folder, "Put that right, or give another --to_tfrecord."):
         folder.mkdir(parents=True, exist_ok=True)

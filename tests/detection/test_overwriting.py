@@ -176,6 +176,13 @@ def test_a_full_disk_does_not_pass_for_a_whole_video(tmp_path):
         list(map(add, frames))
 
 
+def test_shards_of_other_names_are_named_and_left_alone(here, caplog):
+    other = (here / "mine/train-00000-of-00001.tfrecord").rename(here / "mine/val.tfrecord")
+    assert main("inspect data --to_tfrecord mine") == 0
+    assert other.read_text() == "mine"
+    assert "read with it from that folder: mine/val.tfrecord" in caplog.text
+
+
 def test_no_shard_of_a_larger_conversion_stays_behind(here, monkeypatch):
     for size in (1, 2):
         monkeypatch.setattr(tfrecord, "_RECORDS_PER_SHARD", size)
