@@ -34,6 +34,12 @@ function card(image) {
   return { image, layers, caption, figure: html("figure", button, caption) };
 }
 
+// Fainter where wrong detections pile up, or they would hide the picture.
+function fillOpacity(wrong, { size: [width, height] }) {
+  const area = wrong.reduce((sum, { box: [x0, y0, x1, y1] }) => sum + (x1 - x0) * (y1 - y0), 0);
+  return 0.18 / Math.max(1, area / (width * height));
+}
+
 // Returns the number of mistakes, and draws nothing if there is none.
 function redraw({ image, layers, caption }, lowest, chosen) {
   const isChosen = (object) => chosen === null || object.class === chosen;
@@ -50,6 +56,7 @@ function redraw({ image, layers, caption }, lowest, chosen) {
       const isCaptioned = objects.length <= 8 || (isMistake(each) && objects.length <= 30);
       return shape(each, kind, image, isCaptioned && taken);
     });
+  layers[1].style.setProperty("--fill", fillOpacity(detections.filter((each) => each.wrong), image));
   layers[0].replaceChildren(...drawn(truth, isMissed));
   layers[1].replaceChildren(...drawn(detections, (each) => each.wrong));
   caption.textContent = `${image.name}: ${missed} missed, ${wrong} wrong`;

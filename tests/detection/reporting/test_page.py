@@ -132,6 +132,15 @@ def test_captions_at_one_place_do_not_cover_each_other(tmp_path, show):
     assert [right <= 320 for _, right in boxes] == [True] * 3
 
 
+def test_a_pile_of_wrong_detections_does_not_hide_the_picture(tmp_path, show):
+    pile = [Box("cat", [k, k, 280, 200], 0.9) for k in range(30)]
+    page = show(run_of(tmp_path, {"a.png": [Box("cat", cell(0))]}, {"a.png": pile}))
+    shapes = page.locator("#gallery .detections .mistake .shape")
+    opacities = shapes.evaluate_all("all => all.map((each) => +getComputedStyle(each).fillOpacity)")
+    assert len(opacities) == 30
+    assert 0 < sum(opacities) < 0.3
+
+
 def test_no_class_has_a_colour_near_that_of_mistakes(many, show):
     shapes = show(many).locator("#gallery figure").last.locator(".truth > g")
     drawn = shapes.evaluate_all(
