@@ -15,6 +15,7 @@ from detection.reporting.paths import Paths
 
 _NEAR_FROM = 0.3  # IoU
 _ALWAYS_CONFIDENT = 0.5  # a score, however much surer the other detections are
+_NEVER_CONFIDENT = 0.25  # under this score, however much less sure they are
 _MOST_PICTURED, _SIDE = 120, 200
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -44,7 +45,7 @@ def find(compared: list[Compared], min_score: float, paths: Paths) -> Suspects:
     # The bar does not depend on the labels, so correcting one takes no other off the list.
     kept = np.concatenate([each.scores[each.scores >= min_score] for each in compared])
     quartile = np.floor(100 * np.percentile(kept, 25)) / 100 if len(kept) else 0
-    confident = max(min_score, min(float(quartile), _ALWAYS_CONFIDENT))
+    confident = max(min_score, _NEVER_CONFIDENT, min(float(quartile), _ALWAYS_CONFIDENT))
     listed = [each for image in compared for each in _in_image(image, confident, paths)]
     listed.sort(key=lambda each: -each.score)
     return Suspects(confident, listed, _crops(listed[:_MOST_PICTURED]))

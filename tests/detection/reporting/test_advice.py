@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import detection
 from tests.detection.reporting.scripted import Box, cell, run_of, store, train, write_labels
 
 CATS, DOGS = (
@@ -93,6 +94,15 @@ def test_a_run_with_no_detections_gets_advice(run, show):
 def test_detections_that_are_all_unsure_get_advice(run, show):
     page = show(store(run, {"a.png": changed(CATS + DOGS, score=0.12)}))
     assert "The highest score is 0.12" in page.inner_text("#summary")
+
+
+def test_the_guesses_of_an_unsure_model_are_no_labelling_mistakes(tmp_path, show):
+    run = run_of(tmp_path, {"a.png": CATS}, {"a.png": changed(CATS + DOGS, score=0.05)})
+    manifest = run / "model/model.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"min_score": 0.02}))
+    page = show(detection.report(run).parent)
+    assert page.inner_text("#gallery figcaption") == "val/a.png: 0 missed, 10 wrong"
+    assert page.locator(".crops figure").count() == 0
 
 
 def test_validation_images_with_no_objects_get_advice(tmp_path, show):
