@@ -107,16 +107,18 @@ def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
     if notice:
         log.warning("%s", notice)
     followed = [each["metric"] for each in settings["eval"]["keep_best"]]
+    step = max((each["step"] for each in history), default=0)
+    is_finished = (folder.last / METRICS).exists()
     figures = found.metrics if found else metrics
     return _PAGES.get_template("index.html").render(
         name=Path(folder.name).name or folder.name,
         settings=settings,
-        step=max((each["step"] for each in history), default=0),
-        is_finished=(folder.last / METRICS).exists(),
+        step=step,
+        is_finished=is_finished,
         metrics=metrics,
         headline={name: figures[name] for name in _headline(figures, followed)},
         notice=notice,
-        advice=found and advice.of(found, settings),
+        advice=found and advice.of(found, settings, metrics["step"], step if is_finished else 0),
         found=found,
         shown=shown,
         history=charts.of_history(history, _headline(metrics, followed)),

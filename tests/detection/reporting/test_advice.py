@@ -65,6 +65,35 @@ def test_a_rare_confusion_is_named_and_is_no_reason_to_merge(run, show):
     assert "merge" not in page.inner_text("#summary")
 
 
+def test_one_confusion_among_few_objects_is_no_reason_to_merge(tmp_path, show):
+    found = CATS + DOGS[1:2] + changed(DOGS[:1], name="cat")
+    page = show(run_of(tmp_path, {"a.png": CATS + DOGS[:2]}, {"a.png": found}))
+    assert "dog is taken for cat: 1 of its 2 objects" in page.inner_text("#summary")
+    assert "merge" not in page.inner_text("#summary")
+
+
+def test_training_longer_is_not_advised_where_the_best_model_came_early(run, show):
+    folder = store(run, {"a.png": CATS + changed(DOGS, 0.72)})
+    assert "Train longer, raise input.output_size" in show(folder).inner_text("#summary")
+    metrics = folder / "metrics.json"
+    metrics.write_text(json.dumps(json.loads(metrics.read_text()) | {"step": 1}))
+    summary = show(detection.report(folder).parent).inner_text("#summary")
+    assert "Raise input.output_size" in summary
+    assert "came at step 1 of 3" in summary
+    assert "Train longer" not in summary
+
+
+def test_a_model_that_has_learnt_nothing_is_told_so_first(run, show):
+    summary = show(store(run, {"a.png": changed(CATS + DOGS, 0.3)})).inner_text("#summary")
+    assert summary.index("learnt next to nothing: AP50 is 0.000") < summary.index("“poor box”")
+
+
+def test_swapped_classes_are_named_though_ap_is_zero(run, show):
+    page = show(store(run, {"a.png": changed(CATS, name="dog") + changed(DOGS, name="cat")}))
+    assert "cat is taken for dog: 10 of its 10 objects" in page.inner_text("#summary")
+    assert "next to nothing" not in page.inner_text("#summary")
+
+
 def test_the_printed_costs_of_a_trained_model_add_up(trained, show):
     page = show(trained.model_dir)
     costs = [*map(float, page.locator("#errors td:nth-child(2)").all_inner_texts())]
