@@ -62,6 +62,13 @@ def read(path: Path, truth: dict[str, Any], truth_path: Path) -> list[dict[str, 
     if (lowest := min((each["score"] for each in found), default=0)) > _LOW_SCORE:
         advice = "For the AP that `eval` gives, predict with --min_score 0."
         log.warning("No result scores under %.2f, and a threshold lowers AP. %s", lowest, advice)
+    labelled = {each["image_id"] for each in truth["annotations"]}
+    if absent := len(labelled - set(image_ids.values())):
+        log.warning(
+            "%d of the %d labelled images have no result, so their objects count as missed. "
+            "Was each of them predicted on?",
+            *(absent, len(labelled)),
+        )
     return [
         {"image_id": image_ids[each["file_name"]], "category_id": category_ids[each["category"]]}
         | {key: value for key, value in each.items() if key in ("score", "bbox", "segmentation")}

@@ -51,6 +51,7 @@ def test_results_find_their_images_and_classes_by_name(files, found, score):
 def test_an_image_without_results_counts_as_missed_and_a_threshold_is_named(score, caplog):
     assert score(["a.jpg", "b.jpg"], {"a.jpg": 0})["ARmax100"] == 0.5
     assert "--min_score 0" in caplog.text
+    assert "1 of the 2 labelled images have no result" in caplog.text
 
 
 @pytest.mark.parametrize(
