@@ -62,7 +62,12 @@ class Manifest:
         """From a file's names and ids. Raises ValueError where they cannot be right."""
         if twice := [name for name, n in Counter(name for name, _ in classes).items() if n > 1]:
             raise ValueError(f"several classes are named {some_of(twice)}")
-        return _validated(cls, {"category_ids": dict(classes)} | others)
+        manifest = _validated(cls, {"category_ids": dict(classes)} | others)
+        if not 0 <= (manifest.min_score or 0) <= 1:
+            raise ValueError(f"min_score is {manifest.min_score}, but scores lie from 0 to 1")
+        if min(manifest.image_size or [1]) < 1:
+            raise ValueError(f"image_size is {manifest.image_size}, which has no area")
+        return manifest
 
 
 class _Versioned(pydantic.BaseModel):

@@ -139,3 +139,11 @@ def test_weights_of_other_shapes_are_named(model, refusal):
     said = refusal()
     assert "no place for extra:0" in said
     assert f"{STEM} has the shape (2, 2), not (7, 7, 3, 64)" in said
+
+
+@pytest.mark.parametrize(("key", "value"), [("min_score", 50), ("image_size", [0, 0])])
+def test_a_value_out_of_range_is_blamed_on_the_manifest(key, value, tmp_path):
+    stored = model_folder.Manifest({"cat": 1}).as_dict() | {key: value}
+    (tmp_path / "model.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match=f"model.json: {key} is"):
+        model_folder.find(tmp_path)
