@@ -79,6 +79,14 @@ def find(split: Split, path: str, mark: Mark) -> Split | None:
     return found
 
 
+def warn_if_trained_on(split: Split, name: str, mark: Mark) -> None:
+    """For data that has been parted anew since the run, which held out a tenth of all of it."""
+    trained = set(mark.get("train", ()))
+    sizes = {int(each.split()[0]) for each in trained}
+    if any(_size(each) in sizes and _content(each) in trained for each in split.records):
+        log.warning("The model trained on images of %s, so these metrics are too high.", name)
+
+
 def fingerprint(split: Split) -> str:
     """Of the images' names and sizes and of their labels. Checkpoints hold it."""
     digest = hashlib.sha256()

@@ -145,6 +145,8 @@ def to_score(data: DataSet, path: str, name: str | None, mark: held_out.Mark) ->
     found = held_out.find(split, path, mark) if is_lone and not name else None
     if found and len(found.records) < len(split.records):
         split, chosen = found, f"those that its run held out; --split {chosen} takes all"
+    elif not is_lone and chosen != "train":
+        held_out.warn_if_trained_on(split, f"the split {chosen}", mark)
     log.info("Evaluating on %d images (%s).", len(split.records), chosen)
     return split
 

@@ -86,6 +86,21 @@ def test_missing_ones_are_warned_of(gone, count, warning, names, caplog):
     assert warning in caplog.text
 
 
+@pytest.mark.parametrize("is_leaked", [False, True])
+def test_a_validation_split_made_of_training_images_is_warned_of(is_leaked, names, caplog):
+    val = {*names, "1.png"} if is_leaked else set(names)
+
+    def keep(is_val):
+        return lambda coco: coco.update(
+            images=[each for each in coco["images"] if (each["file_name"] in val) == is_val]
+        )
+
+    edit(shutil.copy("data/a.json", "data/val.json"), keep(True))
+    edit(shutil.move("data/a.json", "data/train.json"), keep(False))
+    assert set(scored()) == val
+    assert ("too high" in caplog.text) == is_leaked
+
+
 def test_other_images_of_the_same_names_and_labels_are_all_scored(names, tmp_path, caplog):
     write_coco(tmp_path / "other/a.json", [[[1, 1, 9, n]] for n in range(5, 35)])
     shutil.copy(f"data/{names[0]}", tmp_path / "other")
