@@ -4,15 +4,21 @@ import contextlib
 import json
 import resource
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import detection
 from dataloader import datasets, video
 from dataloader.formats import tfrecord
 from detection import cli
+from detection.cli import commands
 from detection.predicting import outputs
+from detection.predicting.detector import Detector
+from modeling.detections import Detections
+from modeling.weights.model_folder import Manifest
 from tests.builders import toy, write_coco, write_image
 
 
@@ -97,16 +103,40 @@ def test_overwrite_is_needed_once_and_again_after_an_edit(line, output, here):
     assert (here / output).read_bytes() == edited
 
 
+class Finder(Detector):
+    """Finds one star in any image, with no graph to build."""
+
+    def detect(self, batch, min_score):
+        box, score = np.array([[5.0, 5, 30, 25]]), np.array([0.654321])
+        count = int(score[0] >= min_score)
+        return [
+            Detections(box[:count], score[:count], ["star"] * count, [1] * count, each.shape[:2])
+            for each in batch
+        ]
+
+    def evaluate(self, split):
+        (found,) = self.detect([np.zeros((40, 60, 3))], 0)
+        return SimpleNamespace(metrics={}, predictions=[{"image_id": 1} | found.to_coco()[0]])
+
+
+@pytest.fixture
+def finder(monkeypatch):
+    detector = Finder(Manifest({"star": 1}), {}, (40, 60))
+    monkeypatch.setattr(commands, "_detector", lambda _: detector)
+
+
 @pytest.mark.parametrize(
     "line",
     [
-        "predict run day2 data --out out --min_score 0",
-        "predict run day2 --out out --min_score 1",
+        "predict run day2 data clip.mp4 --out out",
+        "predict run day2 data --out out --min_score 1",
         "eval run --data data --out out/results.json",
         "inspect data --to_coco out --show out/sheet.jpg",
     ],
 )
-def test_an_output_of_a_release_that_kept_no_record_is_replaced(line, here):
+def test_an_output_of_a_release_that_kept_no_record_is_replaced(line, here, finder):
+    with video.writing(here / "clip.mp4", 10) as add:
+        add(np.zeros((40, 60, 3), np.uint8))
     assert main(line) == 0
     (here / "out/.detection-outputs").unlink()
     assert main(line) == 0
@@ -114,10 +144,11 @@ def test_an_output_of_a_release_that_kept_no_record_is_replaced(line, here):
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])
-def test_a_photograph_beside_a_copy_of_its_predictions_is_no_drawing(name, here, capsys):
-    for day in ("day3", "day4"):
-        write_image(here / day / name, (160, 200))
-    assert main("predict run day3 --out out --min_score 0") == 0
+def test_a_photograph_beside_a_copy_of_its_predictions_is_no_drawing(name, here, finder, capsys):
+    for day, colour in (("day3", "grey"), ("day4", "silver")):
+        (here / day).mkdir()
+        Image.new("RGB", (200, 160), colour).save(here / day / name)
+    assert main("predict run day3 --out out") == 0
     shutil.copy("out/predictions.json", "day3")
     assert main("predict run day4 --out day3") == 2
     assert f"day3/{name} exists" in capsys.readouterr().err
