@@ -91,9 +91,12 @@ def test_a_validation_split_made_of_training_images_is_warned_of(is_leaked, name
     val = {*names, "1.png"} if is_leaked else set(names)
 
     def keep(is_val):
-        return lambda coco: coco.update(
-            images=[each for each in coco["images"] if (each["file_name"] in val) == is_val]
-        )
+        def change(coco):
+            coco["images"] = [e for e in coco["images"] if (e["file_name"] in val) == is_val]
+            ids = {each["id"] for each in coco["images"]}
+            coco["annotations"] = [e for e in coco["annotations"] if e["image_id"] in ids]
+
+        return change
 
     edit(shutil.copy("data/a.json", "data/val.json"), keep(True))
     edit(shutil.move("data/a.json", "data/train.json"), keep(False))
