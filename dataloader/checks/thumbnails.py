@@ -7,7 +7,7 @@ import numpy as np
 
 _HEIGHT, _WIDTH, _SQUARE = 48, 64, 8  # of a thumbnail, and of the squares that it is compared in
 _FLAT = 1.5  # grey levels; a square with weaker detail shows nothing
-_LEAST_CORRELATION = 0.75  # of two squares that show the same
+_MIN_CORRELATION = 0.75  # of two squares that show the same
 _COPY_TOLERANCE = 8  # grey levels, which resizing and recompression stay within
 _WINDOW = cv2.createHanningWindow((_WIDTH, _HEIGHT), cv2.CV_32F)
 
@@ -50,7 +50,7 @@ def likeness(first: np.ndarray, second: np.ndarray) -> Likeness:
 def _share(first: np.ndarray, second: np.ndarray) -> float:
     ours, theirs = _shrunk(first * first, _SQUARE), _shrunk(second * second, _SQUARE)
     shows = np.maximum(ours, theirs) > _FLAT**2
-    agrees = _shrunk(first * second, _SQUARE) > _LEAST_CORRELATION * np.sqrt(ours * theirs)
+    agrees = _shrunk(first * second, _SQUARE) > _MIN_CORRELATION * np.sqrt(ours * theirs)
     return float((shows & agrees).sum() / max(shows.sum(), 4))
 
 

@@ -64,7 +64,7 @@ class Team:
             log.info("Waiting for all %d workers.", self.size)
             self.strategy = hardware.build_strategy(hardware.resolve(params, self.size))
 
-    def total(self, values: Any) -> np.ndarray:
+    def all_reduce(self, values: Any) -> np.ndarray:
         """All-reduces int64 or float64 values: their sum over the workers."""
         values = np.asarray(values)
         if self.strategy is None:
@@ -75,15 +75,15 @@ class Team:
         )
         return np.asarray(self.strategy.reduce("SUM", shares, axis=None))
 
-    def chiefs(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Broadcasts the chief's JSON value to every worker."""
         if self.size == 1:
             return value
         return json.loads(self._bytes_of(0, json.dumps(value).encode()))
 
-    def chiefs_state(self, state: State | None) -> State | None:
+    def broadcast_state(self, state: State | None) -> State | None:
         """Broadcasts the chief's state, so the other workers need no access to the run's folder."""
-        if self.size == 1 or (values := self.chiefs(state and state.values)) is None:
+        if self.size == 1 or (values := self.broadcast(state and state.values)) is None:
             return state
         arrays = self._bytes_of(0, safetensors.numpy.save(state.arrays) if state else b"")
         return State(safetensors.numpy.load(arrays), values)
@@ -91,7 +91,7 @@ class Team:
     def map(self, params: Params, read: Reader, files: Sequence[str]) -> Iterator[bytes]:
         """`read` of every file, where each worker reads only its share. Joins the team for it."""
         self.join(params)
-        if self.total([int(self.chiefs(len(files)) != len(files))])[0]:
+        if self.all_reduce([int(self.broadcast(len(files)) != len(files))])[0]:
             raise InputError(f"Not all workers find {len(files)} files like {files[0]}.")
         for first in range(0, len(files), self.size):
             turn = files[first : first + self.size]
@@ -115,7 +115,7 @@ class Team:
 
     def _bytes_of(self, rank: int, content: bytes) -> bytes:
         content = content if self.rank == rank else b""
-        if not (length := int(self.total([len(content)])[0])):
+        if not (length := int(self.all_reduce([len(content)])[0])):
             return b""
         words = np.frombuffer(content.ljust(length + -length % 8, b"\0"), np.int64)
-        return self.total(words).tobytes()[:length]
+        return self.all_reduce(words).tobytes()[:length]

@@ -51,7 +51,7 @@ class NonFiniteGuard(Hook):
         if self.state["in_a_row"] < _SKIPS_BEFORE_ROLLBACK:
             return
         newest = executor.folder.checkpoints.newest() if executor.team.is_chief else None
-        earlier = executor.team.chiefs_state(newest or self._start)
+        earlier = executor.team.broadcast_state(newest or self._start)
         if earlier is None or self.state["rollbacks"] >= _MAX_ROLLBACKS:
             raise TrainingError(
                 f"The loss is still not finite after {self.state['rollbacks']} rollbacks. "

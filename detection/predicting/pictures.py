@@ -13,7 +13,7 @@ from dataloader import images
 from detection.predicting import drawing
 from modeling.detections import Detections
 
-_LEAST_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
+_MIN_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
 
 
 def drawn(pixels: np.ndarray, found: Detections, class_names: Sequence[str]) -> Image.Image:
@@ -46,7 +46,7 @@ def is_drawing(path: Path, source: Path, box: Sequence[float] | None) -> bool:
 
 def _enlarged_side(pixels: np.ndarray) -> int | None:
     longer: int = max(pixels.shape[:2])
-    return longer * -(-_LEAST_SIDE // longer) if longer < _LEAST_SIDE / 2 else None
+    return longer * -(-_MIN_SIDE // longer) if longer < _MIN_SIDE / 2 else None
 
 
 def _encoding(image: Image.Image) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from modeling.metrics.analysis import Curves
 
 _WIDTH, _HEIGHT = 320, 170  # of the plot, as `page/macros.html` has it
-_MOST_POINTS, _MOST_LINES = 150, 6
+_MAX_POINTS, _MAX_LINES = 150, 6
 Series = Mapping[str, tuple[Sequence[float] | np.ndarray, Sequence[float | None] | np.ndarray]]
 
 
@@ -59,7 +59,7 @@ def chart(
     title: str, x_label: str, series: Series, marker: float | None = None, reach: float = 0
 ) -> Chart | None:
     """Both axes include 0 and `reach`. None if there is nothing to draw."""
-    lines = {name: _points(x, y) for name, (x, y) in list(series.items())[:_MOST_LINES]}
+    lines = {name: _points(x, y) for name, (x, y) in list(series.items())[:_MAX_LINES]}
     if not (lines := {name: points for name, points in lines.items() if len(points)}):
         return None
     x_ticks, y_ticks = (_ticks(each) for each in np.vstack([*lines.values(), [reach] * 2]).T)
@@ -85,9 +85,9 @@ def _points(x: Any, y: Any) -> np.ndarray:
     """[n, 2], without the gaps. A long series is averaged in even parts."""
     points = np.array([x, y], float).T
     points = points[np.isfinite(points).all(axis=1)]
-    if len(points) <= _MOST_POINTS:
+    if len(points) <= _MAX_POINTS:
         return points
-    return np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])
+    return np.array([part.mean(axis=0) for part in np.array_split(points, _MAX_POINTS)])
 
 
 def _ticks(values: np.ndarray) -> np.ndarray:

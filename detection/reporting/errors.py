@@ -20,7 +20,7 @@ from modeling.metrics.analysis import Analysis
 from modeling.metrics.coco import score
 from modeling.weights.model_folder import Manifest
 
-_MOST_IN_MATRIX = 30  # classes
+_MAX_IN_MATRIX = 30  # classes
 _SAME_AP = 1e-5
 
 
@@ -135,12 +135,12 @@ def _confusion(matrix: np.ndarray, names: list[str]) -> Confusion:
     pair = divmod(int(confused.argmax()), len(names)) if confused.any() else ()
     present = np.flatnonzero(involved).tolist()
     present.sort(key=lambda index: (index not in pair, -mistakes[index]))  # the advice names these
-    kept = [*sorted(present[:_MOST_IN_MATRIX]), -1]
+    kept = [*sorted(present[:_MAX_IN_MATRIX]), -1]
     shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
     return Confusion(
         names=[names[index] for index in kept[:-1]],
         counts=matrix[np.ix_(kept, kept)].tolist(),
         shares=shares[np.ix_(kept, kept)].round(2).tolist(),
-        left_out=len(present[_MOST_IN_MATRIX:]),
+        left_out=len(present[_MAX_IN_MATRIX:]),
         commonest=(names[pair[0]], names[pair[1]], int(confused[pair])) if pair else None,
     )

@@ -12,8 +12,8 @@ from detection.reporting.comparison import Compared
 from detection.reporting.paths import Paths
 
 _WORST, _WITH_EACH_CLASS = 18, 40  # images
-_MOST_SHAPES = 20_000  # in all; an image is shown whole or not at all, so that its counts are true
-_MOST_OUTLINED = 200  # on either side of an image; the others have their box
+_MAX_SHAPES = 20_000  # in all; an image is shown whole or not at all, so that its counts are true
+_MAX_OUTLINED = 200  # on either side of an image; the others have their box
 _SIDE = 640
 
 
@@ -23,7 +23,7 @@ def worst(
     """For the page's script. `shown` are the fields to draw."""
     entries, shapes = [], 0
     for image in _chosen(compared, min_score):
-        if shapes < _MOST_SHAPES:
+        if shapes < _MAX_SHAPES:
             entries.append({"name": paths.of(image.record.path)} | _entry(image, classes, shown))
             shapes += len(image.results) + len(image.record.objects)
     return entries
@@ -44,7 +44,7 @@ def _entry(image: Compared, classes: list[str], shown: list[str]) -> dict[str, A
     record, kinds = image.record, [fields.of(each) for each in shown]
 
     def shape(index: int, name: str, box: np.ndarray, values: Iterator[Any]) -> dict[str, Any]:
-        pairs = zip(kinds, values, strict=True) if index < _MOST_OUTLINED else ()
+        pairs = zip(kinds, values, strict=True) if index < _MAX_OUTLINED else ()
         path = "".join(kind.svg_path(value) for kind, value in pairs if value is not None)
         corners = box.astype(float).round(1).tolist()
         return {"class": classes.index(name), "box": corners, "path": path}

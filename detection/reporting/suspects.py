@@ -16,7 +16,7 @@ from detection.reporting.paths import Paths
 _NEAR_FROM = 0.3  # IoU
 _ALWAYS_CONFIDENT = 0.5  # a score, however much surer the other detections are
 _NEVER_CONFIDENT = 0.25  # under this score, however much less sure they are
-_MOST_PICTURED, _SIDE = 120, 200
+_MAX_PICTURED, _SIDE = 120, 200
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -48,7 +48,7 @@ def find(compared: list[Compared], min_score: float, paths: Paths) -> Suspects:
     confident = max(min_score, _NEVER_CONFIDENT, min(float(quartile), _ALWAYS_CONFIDENT))
     listed = [each for image in compared for each in _in_image(image, confident, paths)]
     listed.sort(key=lambda each: -each.score)
-    return Suspects(confident, listed, _crops(listed[:_MOST_PICTURED]))
+    return Suspects(confident, listed, _crops(listed[:_MAX_PICTURED]))
 
 
 def as_csv(listed: list[Suspect]) -> str:

@@ -46,7 +46,7 @@ def goes_on(
     """Whether the run of the checkpoint has more to do. Raises if this is another run."""
     changed = _changes(params, data, state, folder)
     is_longer = int(params.train.total_steps) > state.values["params"]["train"]["total_steps"]
-    if team.chiefs(is_longer or folder.metrics(folder.last).get("step") != state.step):
+    if team.broadcast(is_longer or folder.metrics(folder.last).get("step") != state.step):
         if changed:
             log.info("Changed since the checkpoint: %s.", "; ".join(changed))
         if is_longer:
@@ -88,10 +88,10 @@ def require_the_chiefs_run(params: Params, data: dict[str, str], team: Team) -> 
     own = params.as_dict() | {"data": data}
     differing = [
         f"{key} is {theirs!r} there and {ours!r} here"
-        for key, theirs, ours in _differences(team.chiefs(own), own)
+        for key, theirs, ours in _differences(team.broadcast(own), own)
         if not key.startswith(_PLACE) or key == "architecture.precision"
     ]
-    if team.total([len(differing)])[0]:
+    if team.all_reduce([len(differing)])[0]:
         what = "; ".join(differing) or "see that worker's output"
         advice = "Give all the same command and data."
         raise InputError(f"A worker differs from the chief: {what}. {advice}")

@@ -78,7 +78,7 @@ class Executor:
                 self.check_signal()
                 outcome = self.step(steps)
                 seconds = (time.monotonic() - started) * self.team.is_chief
-                self.progress.seconds = float(self.team.total([seconds])[0])
+                self.progress.seconds = float(self.team.all_reduce([seconds])[0])
                 if outcome.steps:
                     self.hooks.serve(self, self.hooks.keys())
                 if outcome.skipped:
@@ -149,7 +149,7 @@ class Executor:
     def check_signal(self) -> None:
         """Raises `Interrupted` after a signal. A slow hook calls it, and runs again on resuming."""
         numbers = (signal.SIGINT, signal.SIGTERM)
-        counts = self.team.total([int(self.signal == number) for number in numbers])
+        counts = self.team.all_reduce([int(self.signal == number) for number in numbers])
         if counts.any():
             raise Interrupted(numbers[counts.argmax()])
 
@@ -193,7 +193,7 @@ class Executor:
         train, step = self.params.train, self.progress.step
         ends = filter(None, self.hooks.call("next_step", self))
         end = min(int(train.total_steps), step + int(train.iterations_per_loop), *ends)
-        steps, stops = self.team.total([(end - step) * self.team.is_chief, int(self.done)])
+        steps, stops = self.team.all_reduce([(end - step) * self.team.is_chief, int(self.done)])
         if stops and not self.done:
             self.stop("another worker stopped it")
         return 0 if stops else int(steps)

@@ -144,7 +144,7 @@ class Trial:
                     "by the `indices` that nms.detect returns."
                 )
         evaluator, declared = self._model.eval_metrics(), {*task_of(self._model).fields}
-        if isinstance(evaluator, CocoEvaluator) and declared.difference(evaluator._fields):
+        if isinstance(evaluator, CocoEvaluator) and declared.difference(evaluator.fields):
             return "eval_metrics must return CocoEvaluator(task=self.task(self.params))."
         return None
 

@@ -27,7 +27,7 @@ def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> P
     trial.trace()
     first = _timed(trial.step) + _timed(trial.step)  # these optimise the graph and fill buffers
     times: list[float] = []
-    while trial.team.chiefs(len(times) < 3 or sum(times) < min(max(3, budget / 15), 30)):
+    while trial.team.broadcast(len(times) < 3 or sum(times) < min(max(3, budget / 15), 30)):
         times.append(_timed(trial.step))
     step = statistics.mean(sorted(times)[: max(3, round(0.9 * len(times)))])
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,7 +39,7 @@ def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> P
 
     amount, unit = durations.parse(params.eval.every)
     affordable = int(
-        trial.team.chiefs(max(0, budget / 10 - first_evaluation) / (evaluation + save))
+        trial.team.broadcast(max(0, budget / 10 - first_evaluation) / (evaluation + save))
     )
     if unit == "%" and 100 / amount > affordable + 1:
         params = params.replace({"eval.every": f"{100 / (affordable + 1):g}%" if affordable else 0})
@@ -58,7 +58,7 @@ def fit_to_time(params: Params, trial: Executor, evaluated: list[Pipeline]) -> P
         return first + (steps - 2) * step + extra + times_due(lengths.train.checkpoint_every) * save
 
     steps = max(1, bisect.bisect(range(1, int(budget / step) + 3), budget, key=seconds))
-    steps = int(trial.team.chiefs(steps))
+    steps = int(trial.team.broadcast(steps))
     log.info("At %.2f s a step, %s make %d steps.", step, params.train.total_steps, steps)
     return auto_settings.with_lengths(params, steps)
 

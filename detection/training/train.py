@@ -62,7 +62,7 @@ def train(
         if task and not labelled:
             labelled = splits.read(params, demo.draw(folder.demo_data), task)
         team.join(params)
-        state, folder.name = team.chiefs_state(state), team.chiefs(folder.name)
+        state, folder.name = team.broadcast_state(state), team.broadcast(folder.name)
 
         from detection.training import assembly
         from detection.training.resolve import resolve
@@ -101,4 +101,4 @@ def _report(folder: RunFolder, labelled: splits.Splits | None) -> None:
 def _run(folder: RunFolder, params: Params, progress: dict[str, Any], team: Team) -> Run:
     reason = progress["stop_reason"] or "the schedule ended"
     model_dir = folder.name if is_url(folder.name) else Path(folder.name)
-    return Run(model_dir, params, team.chiefs(folder.metrics()), progress["step"], reason)
+    return Run(model_dir, params, team.broadcast(folder.metrics()), progress["step"], reason)

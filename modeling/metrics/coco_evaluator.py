@@ -14,7 +14,7 @@ class CocoEvaluator(Evaluator):
 
     def __init__(self, with_masks: bool = False, *, task: Task | None = None) -> None:
         task = task or Task()
-        self._fields = (task.with_field("masks") if with_masks else task).fields
+        self.fields = (task.with_field("masks") if with_masks else task).fields
         self.reset({"images": [], "categories": [], "annotations": []})
 
     def reset(self, truth: Coco) -> None:
@@ -24,7 +24,7 @@ class CocoEvaluator(Evaluator):
 
     def update(self, labels: Arrays, outputs: Arrays) -> None:
         categories = [(each["name"], each["id"]) for each in self._truth["categories"]]
-        found = detections.unbatch(labels, outputs, categories, declared=self._fields)
+        found = detections.unbatch(labels, outputs, categories, declared=self.fields)
         for row, each in zip(labels["row"], found, strict=True):
             self.add(row, each)
 
@@ -34,7 +34,7 @@ class CocoEvaluator(Evaluator):
         self._results += [{"image_id": image_id} | entry for entry in found.to_coco()]
 
     def result(self) -> Metrics:
-        scored = [each for each in self._fields if each == "boxes" or self._both_have(each)]
+        scored = [each for each in self.fields if each == "boxes" or self._both_have(each)]
         return score(self._truth, self._results, scored)
 
     def _both_have(self, reference: str) -> bool:
