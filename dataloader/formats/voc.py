@@ -35,9 +35,13 @@ def _record(path: Path) -> Record | None:
     size = [int(side) if side.isdecimal() else 0 for side in sides]
     # MIT's LabelMe keeps the objects that were deleted, and marks them.
     kept = (x for x in root.findall("object") if x.findtext("deleted", "").strip() != "1")
-    # Some converters write one <object> per class, with all its boxes inside.
-    objects = [_object(x, box, path) for x in kept for box in x.findall("bndbox") or [None]]
+    objects = [_object(element, box, path) for element in kept for box in _boxes(element)]
     return Record.named(path.stem, root.findtext("filename", "").strip(), size, objects, path)
+
+
+def _boxes(element: ElementTree.Element) -> list[ElementTree.Element | None]:
+    """Some converters write one <object> per class, with all its boxes inside."""
+    return [*element.findall("bndbox")] or [None]
 
 
 def _object(
