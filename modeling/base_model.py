@@ -20,6 +20,7 @@ from modeling import learning_rates, optimizers
 from modeling.architecture.backbone import backbone_class
 from modeling.architecture.layers import normalize
 from modeling.metrics.evaluator import Evaluator
+from modeling.ops import conv_gradient
 from modeling.variables import matcher
 from modeling.weights import legacy_names, restoration
 
@@ -54,6 +55,7 @@ class Model(abc.ABC):
         self.use_bfloat16 = self.precision == "bfloat16"
         self.enable_summary = params.enable_summary
         self.model_dir = params.model_dir
+        conv_gradient.register()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
