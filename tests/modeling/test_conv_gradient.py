@@ -13,6 +13,7 @@ def _model_was_made():
     detection.RetinaNet(resolved("retinanet.yaml"))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize(
     ("channels", "size", "strides", "padding"),
@@ -25,26 +26,32 @@ def _model_was_made():
     ],
 )
 def test_a_strided_pointwise_convolution_has_the_right_gradients(
-    mode, channels, size, strides, padding
+    transposed, mode, channels, size, strides, padding
 ):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(2, *size, channels)).astype(np.float32)
+    fine = rng.normal(size=(2, *size, channels)).astype(np.float32)
     kernel = rng.normal(size=(1, 1, channels, 4)).astype(np.float32)
     met = np.s_[:, :: strides[0], :: strides[1]]
-    upstream = rng.normal(size=(*x[met].shape[:3], 4)).astype(np.float32)
+    coarse = rng.normal(size=(*fine[met].shape[:3], 4)).astype(np.float32)
 
     def gradients(x, kernel):
         with tf.GradientTape() as tape:
             tape.watch([x, kernel])
-            loss = tf.reduce_sum(tf.nn.conv2d(x, kernel, strides, padding) * upstream)
+            if transposed:
+                loss = tf.nn.conv2d_transpose(x, kernel, fine.shape, strides, padding) * fine
+            else:
+                loss = tf.nn.conv2d(x, kernel, strides, padding) * coarse
         return tape.gradient(loss, [x, kernel])
 
     if mode != "eager":
         gradients = tf.function(gradients, autograph=False, jit_compile=mode == "xla")
-    by_x, by_kernel = gradients(tf.constant(x), tf.constant(kernel))
+    by_x, by_kernel = gradients(tf.constant(coarse if transposed else fine), tf.constant(kernel))
 
-    expected = np.zeros_like(x)
-    expected[met] = upstream @ kernel[0, 0].T
+    if transposed:
+        expected = fine[met] @ kernel[0, 0]
+    else:
+        expected = np.zeros_like(fine)
+        expected[met] = coarse @ kernel[0, 0].T
     np.testing.assert_allclose(by_x, expected, atol=1e-4)
-    expected = x[met].reshape(-1, channels).T @ upstream.reshape(-1, 4)
+    expected = fine[met].reshape(-1, channels).T @ coarse.reshape(-1, 4)
     np.testing.assert_allclose(by_kernel, expected[None, None], atol=1e-3)
