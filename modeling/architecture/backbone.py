@@ -28,6 +28,7 @@ class Backbone(tf_keras.layers.Layer):
     - `pixel_mean`, `pixel_std`: the normalisation of its pretrained weights; by default ImageNet's.
     - `options_class`: a `Section` that validates `architecture.backbone_options` as `self.options`.
     - `weight_settings`: the keys of the settings that trained weights depend on.
+    - `size_setting`: the setting to change when weights are of another size of this backbone.
     """
 
     strides: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
@@ -36,6 +37,7 @@ class Backbone(tf_keras.layers.Layer):
     pixel_std: ClassVar[tuple[float, ...]] = IMAGENET_STD
     options_class: ClassVar[type[Section] | None] = None
     weight_settings: ClassVar[tuple[str, ...]] = ()
+    size_setting: ClassVar[str] = "architecture.backbone_options"
 
     def __init__(self, params: Params) -> None:
         super().__init__(name="backbone")
@@ -86,9 +88,19 @@ class Backbone(tf_keras.layers.Layer):
         return None
 
     @classmethod
+    def published_name(cls, config: dict[str, Any], origin: str) -> str | None:
+        """Its name, if the `backbone_config` of the detector at `origin` describes this one."""
+        return None
+
+    @classmethod
     def published_settings(cls, name: str) -> dict[str, Any] | None:
         """The recipe for the backbone that a published detector calls `name`, if it is this one."""
         return None
+
+    @classmethod
+    def standalone_name(cls, name: str) -> str:
+        """Renames a tensor from within a published detector to what `rename_weights` expects."""
+        return name
 
     @classmethod
     def rename_weights(cls, arrays: Arrays) -> Arrays:

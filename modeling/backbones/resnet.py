@@ -16,6 +16,7 @@ from configs.schema import NormActivation, Params
 from modeling.architecture import layers
 from modeling.architecture.backbone import Backbone
 from modeling.metrics.evaluator import Arrays
+from modeling.weights.detr_config import require
 from modeling.weights.pytorch_names import NORM_NAMES, channels_last
 
 BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
@@ -27,12 +28,22 @@ _COMMITS = {  # of the ImageNet weights that have been tested, by depth
 }
 _OUR_NAME = re.compile(r"backbone/(?:stem|stage(\d)/block(\d+)/(?:conv(\d)|shortcut))(/norm)?/(.+)")
 _TIMM_NAME = re.compile(r"(?:layer(\d)\.(\d+)\.)?(conv\d|bn\d|downsample\.\d)\.(\w+)")
+_AS_IN_TIMM = {  # the ResNet of `transformers`; each is applied in turn
+    r"^embedder\.embedder\.convolution": "conv1",
+    r"^embedder\.embedder\.normalization": "bn1",
+    r"^encoder\.stages\.(\d)\.layers": "layer{}",
+    r"layer\.(\d)\.convolution": "conv{}",
+    r"layer\.(\d)\.normalization": "bn{}",
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+}
 
 
 class ResNet(Backbone):
     """Returns the features of levels 2 to 5. Stages above `max_level` are left out."""
 
     weight_settings = ("resnet.flavor",)
+    size_setting = "resnet.resnet_depth"
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -70,9 +81,34 @@ class ResNet(Backbone):
         return f"hf://timm/resnet{depth}.a1_in1k@{_COMMITS.get(depth, 'main')}"
 
     @classmethod
+    def published_name(cls, config: dict[str, Any], origin: str) -> str | None:
+        """`transformers` describes its own ResNet by the blocks and the channels of each stage."""
+        if config.get("model_type") != "resnet":
+            return None
+        blocks = tuple(config.get("depths", BLOCKS[50]))
+        kind = config.get("layer_type", "bottleneck")
+        convs, width = (3, 256) if kind == "bottleneck" else (2, 64)
+        depth = 2 + convs * sum(blocks)
+        if BLOCKS.get(depth) != blocks or (depth >= 50) != (kind == "bottleneck"):
+            fault = f"{origin} has a ResNet of {list(blocks)} {kind} blocks"
+            raise InputError(f"{fault}, which we lack.")
+        widths = [width * 2**stage for stage in range(4)]
+        require(config, {"hidden_sizes": widths}, origin, "backbone_config.")
+        return f"resnet{depth}"
+
+    @classmethod
     def published_settings(cls, name: str) -> dict[str, Any] | None:
+        name = name.replace("microsoft/resnet-", "resnet")
         depth = {f"resnet{each}": each for each in BLOCKS}.get(name)
         return {"resnet": {"resnet_depth": depth, "flavor": "timm"}} if depth else None
+
+    @classmethod
+    def standalone_name(cls, name: str) -> str:
+        for theirs, timms in _AS_IN_TIMM.items():
+            if found := re.search(theirs, name):
+                numbers = (int(each) + 1 for each in found.groups())  # timm counts these from 1
+                name = name.replace(found[0], timms.format(*numbers), 1)
+        return name
 
     @classmethod
     def rename_weights(cls, arrays: Arrays) -> Arrays:

@@ -1,6 +1,6 @@
 """Refuses weights that are of another backbone, though each tensor that matches has its shape.
 
-A ResNet-34 holds all of a ResNet-18's tensors, but its features mean nothing without the blocks
+A deeper network may hold all of a shallower one's tensors, but they mean nothing without the blocks
 between them. A part is a scope directly below the backbone's own, such as a stage. Whole parts may
 go unused, as a classifier does, and the stages above `max_level`.
 """
@@ -41,8 +41,8 @@ def require_whole(
     if faults:
         raise InputError(
             f"{weights.origin} holds another backbone: {', and '.join(faults)}. Set "
-            "architecture.backbone and resnet.resnet_depth to those of the weights, or set "
-            "train.checkpoint.allow_partial_backbone=true to restore what matches."
+            f"architecture.backbone and {backbone_class(params).size_setting} to those of the "
+            "weights, or set train.checkpoint.allow_partial_backbone=true to restore what matches."
         )
 
 

@@ -42,7 +42,7 @@ _ONLY_OF_BACKBONES = {
 
 
 def check(config: Json, origin: str) -> None:
-    _require(config, _ONLY, origin)
+    require(config, _ONLY, origin)
     for key in ("encoder_attention_heads", "encoder_ffn_dim"):
         keys = key, key.replace("encoder", "decoder")
         encoder, decoder = (config.get(each, _SIZES[key][1]) for each in keys)
@@ -68,41 +68,24 @@ def transformer_settings(config: Json) -> Json:
 
 
 def backbone_name(config: Json, origin: str) -> str:
-    """As timm names it, without the tag of its first weights."""
+    """Its `model_type`, or its published name without the tag of timm's weights."""
     for key in ("backbone_kwargs", "backbone_config"):
         options = config.get(key) or {}
-        _require(options, _ONLY_OF_BACKBONES, origin, f"{key}.")
+        require(options, _ONLY_OF_BACKBONES, origin, f"{key}.")
         if (last := (options.get("out_indices") or [4])[-1]) not in (4, -1):
             fault = f"{origin} takes its features from stage {last} ({key}.out_indices)"
             raise InputError(f"{fault}. Only stage 4 is supported.")
     own = config.get("backbone_config") or {}
     kind = own.get("model_type", "timm_backbone")
-    if kind == "resnet":
-        return _resnet_name(own, origin)
     if kind != "timm_backbone":
         return str(kind)
     name = own.get("backbone") or config.get("backbone") or "resnet50"
-    return re.sub(r"^(?:timm/)?(\w+)\..+|^microsoft/(resnet)-", r"\1\2", name)
-
-
-def _resnet_name(config: Json, origin: str) -> str:
-    """`transformers` describes a ResNet of its own by the blocks and the channels of each stage."""
-    from modeling.backbones.resnet import BLOCKS  # it loads TensorFlow
-
-    blocks = tuple(config.get("depths", BLOCKS[50]))
-    kind = config.get("layer_type", "bottleneck")
-    layers, width = (3, 256) if kind == "bottleneck" else (2, 64)
-    depth = 2 + layers * sum(blocks)
-    if BLOCKS.get(depth) != blocks or (depth >= 50) != (kind == "bottleneck"):
-        raise InputError(f"{origin} has a ResNet of {list(blocks)} {kind} blocks, which we lack.")
-    widths = [width * 2**stage for stage in range(4)]
-    _require(config, {"hidden_sizes": widths}, origin, "backbone_config.")
-    return f"resnet{depth}"
+    return re.sub(r"^(?:timm/)?(\w+)\..+", r"\1", name)
 
 
 def resize_settings(processor: Json, origin: str) -> Json:
     """The part of `input` that resizes an image as that image processor does."""
-    _require(processor, {"do_resize": True}, origin)
+    require(processor, {"do_resize": True}, origin)
     if processor.get("pad_size") and processor.get("do_pad", True):
         log.warning(
             "%s has a pad_size. Its boxes are read as fractions of the image, as `transformers` "
@@ -136,7 +119,7 @@ def normalization(processor: Json) -> Json:
     return {k: (np.broadcast_to(v, 3) / (255 * factor)).tolist() for k, v in values.items()}
 
 
-def _require(config: Json, only: Json, origin: str, scope: str = "") -> None:
+def require(config: Json, only: Json, origin: str, scope: str = "") -> None:
     for key, value in only.items():
         if config.get(key) not in (None, value):
             fault = f"{origin} has {scope}{key}: {config[key]}"

@@ -54,16 +54,19 @@ class PublishedDetr(ModelFolder):
 
         with blaming(self.path / _CONFIG, _DAMAGED, *_MALFORMED):
             name = detr_config.backbone_name(self.config, self.origin)
-        for kind in known_backbones():
-            if settings := kind.published_settings(name):
-                return kind, settings
+            own = self.config.get("backbone_config") or {}
+            for kind in known_backbones():
+                described = kind.published_name(own, self.origin)
+                if settings := kind.published_settings(described or name):
+                    return kind, settings
         raise InputError(f"{self.origin} has the backbone {name}, which we lack.")
 
     def weights(self) -> dict[str, np.ndarray]:
         backbone = self._backbone()[0]  # with TensorFlow, NumPy also knows bfloat16
         arrays, _ = weights_file.read(_file(self.origin, _WEIGHTS), _DAMAGED)
         with blaming(self.origin, _DAMAGED, KeyError, IndexError):
-            weights = backbone.rename_weights(pytorch_names.backbone_of_detr(arrays))
+            own = pytorch_names.backbone_of_detr(arrays).items()
+            weights = backbone.rename_weights({backbone.standalone_name(k): v for k, v in own})
             weights |= pytorch_names.of_detr(arrays)
             self._check_labels(len(weights["class_head/bias:0"]) - 1)
             # "No object" is their last class, and our first.

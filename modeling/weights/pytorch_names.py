@@ -9,15 +9,6 @@ from modeling.metrics.evaluator import Arrays
 NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 NORM_NAMES |= {"running_mean": "moving_mean", "running_var": "moving_variance"}
 _DETR_BACKBONE = re.compile(r"model\.backbone\.(conv_encoder\.)?model\.")
-_AS_IN_TIMM = {  # the ResNet of `transformers`; each is applied in turn
-    r"^embedder\.embedder\.convolution": "conv1",
-    r"^embedder\.embedder\.normalization": "bn1",
-    r"^encoder\.stages\.(\d)\.layers": "layer{}",
-    r"layer\.(\d)\.convolution": "conv{}",
-    r"layer\.(\d)\.normalization": "bn{}",
-    r"shortcut\.convolution": "downsample.0",
-    r"shortcut\.normalization": "downsample.1",
-}
 _DETR_LAYERS = {  # each is applied in turn
     r"^model\.": "",
     r"layers\.(\d+)": r"layer\1",
@@ -39,17 +30,8 @@ _DETR_LAYERS = {  # each is applied in turn
 
 
 def backbone_of_detr(arrays: Arrays) -> Arrays:
-    """The backbone's tensors, named as in timm's file of that backbone alone."""
-    own = {_DETR_BACKBONE.sub("", k): v for k, v in arrays.items() if _DETR_BACKBONE.match(k)}
-    return {_as_in_timm(name): array for name, array in own.items()}
-
-
-def _as_in_timm(name: str) -> str:
-    for theirs, timms in _AS_IN_TIMM.items():
-        if found := re.search(theirs, name):
-            numbers = (int(each) + 1 for each in found.groups())  # timm counts these from 1
-            name = name.replace(found[0], timms.format(*numbers), 1)
-    return name
+    """The backbone's tensors, without the detector's prefix."""
+    return {_DETR_BACKBONE.sub("", k): v for k, v in arrays.items() if _DETR_BACKBONE.match(k)}
 
 
 def of_detr(arrays: Arrays) -> Arrays:
