@@ -9,6 +9,8 @@ from dataloader import datasets, demo
 from dataloader.formats import coco
 from dataloader.records import Split
 
+REAL = "aquarium", "cards", "blood_cells", "nuclei", "photographs"
+
 
 def hold_out(split: Split, every: int) -> dict[str, Split]:
     """Every so many images, by name, become `val`, and the others `train`."""
@@ -29,6 +31,14 @@ def photographs(formats: Path) -> dict[str, Split]:
     """The set has no splits of its own."""
     (whole,) = datasets.read(formats / "gts/pascalvoc_format", formats / "images").splits.values()
     return hold_out(whole, 5)
+
+
+def real(folder: Path, name: str) -> dict[str, Split]:
+    """The training and validation images of one of the `REAL` sets."""
+    if name == "photographs":
+        return photographs(folder / "formats")
+    splits = datasets.read(folder / name).splits
+    return {"train": splits["train"], "val": splits["val"]}
 
 
 def _training_images(folder: Path) -> Split:
