@@ -91,10 +91,6 @@ class LearningRate(Section):
                 raise ValueError(f"a schedule cannot be in minutes: give '{length}' in %")
         return self
 
-    @property
-    def all_groups(self) -> list[LearningRateGroup]:
-        return [*self.groups, LearningRateGroup(variables="backbone/", factor=self.backbone_factor)]
-
 
 class Checkpoint(Section):
     path: str = setting(

@@ -194,11 +194,13 @@ class Model(abc.ABC):
         settings, variables = self.params.train.learning_rate, self.network.variables
         for group in settings.groups:
             self.matching(variables, group.variables, "train.learning_rate.groups")
-        groups = [(self._matcher(group.variables), group.factor) for group in settings.all_groups]
+        backbone = backbone_class(self.params)
+        groups = [(self._matcher(group.variables), group.factor) for group in settings.groups]
+        groups.append((backbone.is_pretrained, settings.backbone_factor))
         depths = {
-            each.name: backbone_class(self.params).depth(each.name)
+            each.name: backbone.depth(each.name)
             for each in variables
-            if settings.layer_decay != 1 and each.name.startswith("backbone/")
+            if settings.layer_decay != 1 and backbone.is_pretrained(each.name)
         }
         deepest = max(depths.values(), default=0)
 

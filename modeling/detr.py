@@ -48,7 +48,8 @@ class DETR(Model):
         network, training, channels = self.network, mode == TRAIN, self.params.detr.hidden_size
         images = self.normalized(inputs)
         # A single image needs no padding, unless the compiler or the backbone needs the shape.
-        any_shape = not self.params.is_compiled and backbone_class(self.params).size_divisor == 1
+        kind = backbone_class(self.params)
+        any_shape = not (self.params.is_compiled or kind.needs_static_size or kind.size_divisor > 1)
         is_single = images.shape[0] == 1 and not training and any_shape
         if is_single:
             height, width = tf.unstack(tf.cast(inputs["image_size"][0], tf.int32))

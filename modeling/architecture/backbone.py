@@ -25,19 +25,24 @@ class Backbone(tf_keras.layers.Layer):
 
     - `strides`: the strides of its features, which are consecutive powers of 2; by default 4 to 32.
     - `size_divisor`: the number that the input's height and width must be multiples of.
+    - `needs_static_size`: whether the input's height and width must be known when it is traced.
     - `pixel_mean`, `pixel_std`: the normalisation of its pretrained weights; by default ImageNet's.
     - `options_class`: a `Section` that validates `architecture.backbone_options` as `self.options`.
     - `weight_settings`: the keys of the settings that trained weights depend on.
     - `size_setting`: the setting to change when weights are of another size of this backbone.
+    - `new_layers`: the prefixes of the names of variables that its published weights lack. These
+      start at random, and learn at the neck's rate.
     """
 
     strides: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
     size_divisor: ClassVar[int] = 1
+    needs_static_size: ClassVar[bool] = False
     pixel_mean: ClassVar[tuple[float, ...]] = IMAGENET_MEAN
     pixel_std: ClassVar[tuple[float, ...]] = IMAGENET_STD
     options_class: ClassVar[type[Section] | None] = None
     weight_settings: ClassVar[tuple[str, ...]] = ()
     size_setting: ClassVar[str] = "architecture.backbone_options"
+    new_layers: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Params) -> None:
         super().__init__(name="backbone")
@@ -65,6 +70,11 @@ class Backbone(tf_keras.layers.Layer):
     def levels(cls) -> list[int]:
         """The pyramid levels of its features. Level k has a stride of 2^k pixels."""
         return [stride.bit_length() - 1 for stride in cls.strides]
+
+    @classmethod
+    def is_pretrained(cls, name: str) -> bool:
+        """Whether a variable of that name belongs to the backbone, and not to its `new_layers`."""
+        return name.startswith("backbone/") and not name.startswith(cls.new_layers)
 
     @classmethod
     def depth(cls, name: str) -> int:

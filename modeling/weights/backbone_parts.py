@@ -21,13 +21,14 @@ def require_whole(
     params: Params,
 ) -> None:
     """`sources` maps the name of each restored variable to that of its tensor."""
-    ours = [name for name in sources if name.startswith("backbone/")]
+    backbone = backbone_class(params)
+    ours = [name for name in sources if backbone.is_pretrained(name)]
     if not ours or params.train.checkpoint.allow_partial_backbone:
         return
     theirs = [sources[name] for name in ours]
     surplus = _within_parts(unused, theirs)
-    surplus += backbone_class(params).surplus_legacy_names(unused, params)
-    lacking = [name for name in missing if name.startswith("backbone/")]
+    surplus += backbone.surplus_legacy_names(unused, params)
+    lacking = [name for name in missing if backbone.is_pretrained(name)]
     # A user's backbone may add layers to a published one, and a MODEL may have had fewer levels.
     if ":" in params.architecture.backbone or weights.class_names is not None:
         lacking = _within_parts(lacking, ours)
@@ -41,7 +42,7 @@ def require_whole(
     if faults:
         raise InputError(
             f"{weights.origin} holds another backbone: {', and '.join(faults)}. Set "
-            f"architecture.backbone and {backbone_class(params).size_setting} to those of the "
+            f"architecture.backbone and {backbone.size_setting} to those of the "
             "weights, or set train.checkpoint.allow_partial_backbone=true to restore what matches."
         )
 
