@@ -199,6 +199,20 @@ class ResNet(Section):
     )
 
 
+class DINOv2(Section):
+    hidden_size: Count | Auto = setting(
+        384, "The number of channels; `auto` reads it from the weights' config.json."
+    )
+    num_heads: Count | Auto = setting(6, "The number of attention heads; `auto` reads it likewise.")
+    num_blocks: Count | Auto = setting(
+        12, "The number of blocks, which may be fewer than the weights have; `auto` takes them all."
+    )
+    window_size: Count | None = setting(
+        None, "The longest side of an attention window, in patches; null attends globally."
+    )
+    global_every: Count = setting(3, "With windows, one block in this many attends globally.")
+
+
 class SpineNet(Section):
     model_id: str = setting("49", "The SpineNet variant, such as 49 or 96.")
 
@@ -242,6 +256,7 @@ class Params(Section):
     anchor: Anchor = Anchor()
     norm_activation: NormActivation = NormActivation()
     resnet: ResNet = ResNet()
+    dinov2: DINOv2 = DINOv2()
     spinenet: SpineNet = SpineNet()
     fpn: FPN = FPN()
     postprocess: Postprocess = Postprocess()

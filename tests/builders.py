@@ -66,9 +66,14 @@ ACCURATE = [
 ]
 
 
+SMALL_DINOV2 = ["dinov2={hidden_size: 16, num_heads: 2, num_blocks: 2, window_size: 3}"]
+SMALL_DINOV2 += ["dinov2.global_every=2"]
+
+
 def small_overrides(recipe):
     return (
         SMALL
+        + (SMALL_DINOV2 if "dinov2" in recipe else [])
         + SMALL_HEADS[next((k for k in ("rcnn", "detr") if k in Path(recipe).name), "retinanet")]
     )
 

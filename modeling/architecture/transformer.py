@@ -88,10 +88,11 @@ class _Block(tf_keras.layers.Layer):
 
     def __init__(self, name: str, settings: Transformer, cross: bool = False) -> None:
         super().__init__(name=name)
-        self.self_attention = _Attention("self_attention", settings)
+        size = settings.hidden_size, settings.num_heads
+        self.self_attention = Attention("self_attention", *size)
         self.self_norm = LayerNorm(name="self_attention_norm")
         if cross:
-            self.cross_attention = _Attention("cross_attention", settings)
+            self.cross_attention = Attention("cross_attention", *size)
             self.cross_norm = LayerNorm(name="cross_attention_norm")
         self.fc1 = Linear("fc1", settings.feedforward_size, relu=True)
         self.fc2 = Linear("fc2", settings.hidden_size)
@@ -108,10 +109,12 @@ class _Block(tf_keras.layers.Layer):
         return self.feedforward_norm(x + drop(self.fc2(self.fc1(x))))
 
 
-class _Attention(tf_keras.layers.Layer):
-    def __init__(self, name: str, settings: Transformer) -> None:
+class Attention(tf_keras.layers.Layer):
+    """Multi-head attention (Vaswani et al., 2017)."""
+
+    def __init__(self, name: str, hidden_size: int, num_heads: int) -> None:
         super().__init__(name=name)
-        self._heads, self._size = settings.num_heads, settings.hidden_size
+        self._heads, self._size = num_heads, hidden_size
         names = "query", "key", "value", "output"
         self.query, self.key, self.value, self.merge = (Linear(x, self._size) for x in names)
 
@@ -147,6 +150,10 @@ class Linear(tf_keras.layers.Layer):
 class LayerNorm(tf_keras.layers.Layer):
     """Layer norm. Keras's own uses the batch norm kernel, which is slower and does not export."""
 
+    def __init__(self, name: str, epsilon: float = 1e-5) -> None:
+        super().__init__(name=name)
+        self._epsilon = epsilon
+
     def build(self, shape: tf.TensorShape) -> None:
         self.gamma = self.add_weight("gamma", shape[-1:], initializer="ones")
         self.beta = self.add_weight("beta", shape[-1:], initializer="zeros")
@@ -155,7 +162,8 @@ class LayerNorm(tf_keras.layers.Layer):
         centred = tf.cast(x, tf.float32)
         centred -= tf.reduce_mean(centred, axis=-1, keepdims=True)
         variance = tf.reduce_mean(centred * centred, axis=-1, keepdims=True)
-        return tf.cast(centred * tf.math.rsqrt(variance + 1e-5), x.dtype) * self.gamma + self.beta
+        standardised = centred * tf.math.rsqrt(variance + self._epsilon)
+        return tf.cast(standardised, x.dtype) * self.gamma + self.beta
 
 
 def _sides(x: tf.Tensor) -> list[int | tf.Tensor]:

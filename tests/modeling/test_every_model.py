@@ -14,13 +14,14 @@ from tests.builders import batch, resolved, small
 
 RECIPES = [
     "retinanet.yaml",
+    "retinanet_dinov2.yaml",
     "retinanet_r50_coco.yaml",
     "mask_rcnn.yaml",
     "faster_rcnn.yaml",
     "mask_rcnn_r50_coco.yaml",
     "detr.yaml",
 ]
-FINE_TUNING = ["retinanet.yaml", "mask_rcnn.yaml", "detr.yaml"]
+FINE_TUNING = ["retinanet.yaml", "retinanet_dinov2.yaml", "mask_rcnn.yaml", "detr.yaml"]
 OBJECTS = [[(8, 8, 32, 36, 1), (36, 44, 60, 72, 2)], [(20, 30, 50, 54, 2)]]
 
 
@@ -117,7 +118,7 @@ def test_bfloat16_stays_close_to_float32(recipe):
 @pytest.mark.parametrize("recipe", FINE_TUNING)
 def test_xla_compiles_the_steps_and_gives_the_same_losses(recipe):
     model = build(recipe)
-    without = () if recipe == "retinanet.yaml" else "backbone/"  # which all of them share
+    without = () if recipe.startswith("retinanet") else "backbone/"  # which the others share
     compiled, plain = (
         gradient_step(model, without, jit_compile=True)(batch(OBJECTS)),
         shared_step(recipe)(batch(OBJECTS)),
@@ -135,7 +136,7 @@ def test_xla_compiles_the_steps_and_gives_the_same_losses(recipe):
 def test_the_checks_for_users_models_pass(recipe, shapes):
     rate = "train.learning_rate={init_learning_rate: 2e-3, backbone_factor: 1}"
     quick = ["detr={dropout: 0, num_decoder_layers: 1}"] if "detr" in recipe else []
-    quick.append("train.frozen_variable_prefix=backbone/(stem|stage1)/")
+    quick.append("train.frozen_variable_prefix=backbone/(stem|stage1|embedding)/")
     assert detection.check(small(recipe, rate, *quick), shapes) == []
 
 

@@ -1,0 +1,182 @@
+"""DINOv2 (Oquab et al., 2024), a self-supervised vision transformer, as a feature pyramid.
+
+The transformer sees the image at 14/16 of its size, so that a patch is a stride of 16. Level 4
+joins the outputs of four of its blocks, and level 5 pools that. A patch is too coarse to place a
+small object, so the levels 2 and 3 come from a few new convolutions on the image itself.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from configs.errors import InputError, blaming
+from configs.schema import Params
+from modeling.architecture import layers
+from modeling.architecture.backbone import Backbone
+from modeling.architecture.transformer import LayerNorm
+from modeling.architecture.vision_transformer import EPSILON, Block, Embedding, Windows
+from modeling.metrics.evaluator import Arrays
+from modeling.weights import hub, pretrained
+from modeling.weights.detr_config import require
+from modeling.weights.pytorch_names import NORM_NAMES, channels_last
+
+PATCH_SIZE, _STRIDE, _STORED_SIDE = 14, 16, 37
+# Adam moves all weights of a layer at one rate. On some 1,500 channels of unit size, the layers
+# that read level 4 would change their outputs far faster than those of the head do.
+_GAIN = 0.1
+_SMALL = "hf://facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
+_IN_CONFIG = {  # our settings, as the config.json of `transformers` calls them
+    "dinov2.hidden_size": "hidden_size",
+    "dinov2.num_heads": "num_attention_heads",
+    "dinov2.num_blocks": "num_hidden_layers",
+}
+_ONLY = {"model_type": "dinov2", "patch_size": PATCH_SIZE, "image_size": PATCH_SIZE * _STORED_SIDE}
+_ONLY |= {"hidden_act": "gelu", "use_swiglu_ffn": False, "mlp_ratio": 4, "layer_norm_eps": EPSILON}
+_MALFORMED = ValueError, KeyError, AttributeError
+_LAYERS = {  # from the names of `transformers` to ours; each is applied in turn
+    r"^embeddings\.cls_token": "embedding.class_token",
+    r"^embeddings\.position_embeddings": "embedding.positions",
+    r"^embeddings\.patch_embeddings\.projection": "embedding",
+    r"^encoder\.layer\.": "block",
+    r"^layernorm": "norm",
+    r"attention\.attention": "attention",
+    r"output\.dense": "output",
+    r"layer_(scale\d)\.lambda1": r"\1",
+    r"mlp\.": "",
+}
+
+
+class DINOv2(Backbone):
+    """Returns the features of levels 2 to 5, as far as the pyramid uses them."""
+
+    needs_static_size = True
+    weight_settings = (*_IN_CONFIG,)
+    size_setting = "the dinov2 settings"
+    new_layers = ("backbone/detail/",)
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._settings = params.dinov2
+        channels, num_heads, num_blocks = _sizes(params).values()
+        if channels % num_heads:
+            fault = f"dinov2.hidden_size is {channels}, which {num_heads} heads cannot share evenly"
+            raise InputError(f"{fault}. Change it or dinov2.num_heads.")
+        self.embedding = Embedding(channels, PATCH_SIZE, _STORED_SIDE)
+        self.blocks = [Block(f"block{index}", channels, num_heads) for index in range(num_blocks)]
+        self.norm = LayerNorm("norm", EPSILON)
+        self.detail = _Detail(params) if params.architecture.levels[0] < 4 else None
+
+    def call(self, images: tf.Tensor, training: bool = False) -> layers.Features:
+        if None in images.shape[1:3]:
+            raise InputError("The dinov2 backbone needs images whose size is known when tracing.")
+        height, width = (math.ceil(side / _STRIDE) for side in images.shape[1:3])
+        windows = Windows.covering(height, width, self._settings.window_size)
+        padded = tf.image.pad_to_bounding_box(images, 0, 0, *(_STRIDE * n for n in windows.grid))
+        resized = tf.image.resize(padded, [PATCH_SIZE * n for n in windows.grid])
+        x = _GAIN * tf.concat(self.block_outputs(resized, windows), axis=-1)[:, :height, :width]
+        features = {4: x, 5: tf.nn.avg_pool2d(x, 2, 2, "SAME")}
+        return (self.detail(images, x, training=training) if self.detail else {}) | features
+
+    def block_outputs(self, images: tf.Tensor, windows: Windows) -> list[tf.Tensor]:
+        """The normalised patches after each quarter of the blocks, [batch, *grid, channels]."""
+        ends = {math.ceil(len(self.blocks) * quarter / 4) for quarter in (1, 2, 3, 4)}
+        x, outputs = self.embedding(images, windows), []
+        for number, block in enumerate(self.blocks, start=1):
+            is_global = number % self._settings.global_every == 0
+            x = block(x, math.prod(windows.counts) if is_global else 1)
+            if number in ends:
+                outputs.append(windows.join(self.norm(x[:, 1:])))
+        return outputs
+
+    @classmethod
+    def depth(cls, name: str) -> int:
+        found = re.match(r"backbone/block(\d+)", name)
+        return int(found[1]) + 1 if found else 0
+
+    @classmethod
+    def auto_settings(cls, params: Params) -> dict[str, Any]:
+        return _sizes(params)
+
+    @classmethod
+    def published_weights(cls, params: Params) -> str:
+        return _SMALL
+
+    @classmethod
+    def rename_weights(cls, arrays: Arrays) -> Arrays:
+        """`encoder.layer.0.mlp.fc1.weight` is our `backbone/block0/fc1/kernel:0`."""
+        ours, is_dinov2 = {}, "encoder.layer.0.layer_scale1.lambda1" in arrays
+        for name, array in arrays.items() if is_dinov2 else ():
+            if name == "embeddings.mask_token":  # only pretraining uses it
+                continue
+            for theirs, replacement in _LAYERS.items():
+                name = re.sub(theirs, replacement, name)
+            layer, _, leaf = name.rpartition(".")
+            if "norm" in layer:
+                leaf = NORM_NAMES[leaf]
+            elif leaf == "weight":
+                leaf, array = "kernel", channels_last(array)
+            ours[f"backbone/{layer.replace('.', '/')}/{leaf}:0"] = array
+        return ours
+
+    @classmethod
+    def check_weights(cls, params: Params, origin: str, is_legacy: bool) -> None:
+        """A wrong number of heads changes no tensor's shape, so only the config can tell."""
+        published, own = _published_sizes(origin) or {}, _sizes(params)
+        for key in ("dinov2.hidden_size", "dinov2.num_heads"):
+            if published.get(key, own[key]) != own[key]:
+                fault = f"The weights of {origin} need {key}: {published[key]}"
+                raise InputError(f"{fault}. Set it so, or to auto.")
+
+
+class _Detail(tf_keras.layers.Layer):
+    """The levels below 4: convolutions on the image, beside the patches' four quarters."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(name="detail")
+        norm = params.norm_activation
+
+        def conv(name: str, filters: int, stride: int) -> layers.Conv:
+            options: dict[str, Any] = {"bias": None, "initializer": "variance_scaling"}
+            options |= {"norms": [layers.batch_norm(norm)], "activation": layers.activation(norm)}
+            return layers.Conv(name, filters, 3, stride=stride, **options)
+
+        self.level2 = layers.Chain("level2", [conv("conv1", 16, 2), conv("conv2", 32, 2)])
+        self.level3 = layers.Chain("level3", [conv("conv1", 64, 2), conv("conv2", 64, 1)])
+        self.quarters = layers.Conv("quarters", 4 * 64, 1)
+
+    def call(self, images: tf.Tensor, patches: tf.Tensor, training: bool) -> layers.Features:
+        level2 = self.level2(images, training=training)
+        level3 = self.level3(level2, training=training)
+        quarters = tf.nn.depth_to_space(self.quarters(patches), 2)
+        quarters = quarters[:, : level3.shape[1], : level3.shape[2]]
+        return {2: level2, 3: tf.concat([level3, quarters], axis=-1)}
+
+
+def _sizes(params: Params) -> dict[str, int]:
+    """The settings of `_IN_CONFIG`, with each `auto` read from the weights' config.json."""
+    sizes = {key: params.flattened()[key] for key in _IN_CONFIG}
+    if not (missing := [key for key, value in sizes.items() if value == "auto"]):
+        return sizes
+    if not (published := _published_sizes(params.train.checkpoint.path)):
+        fault = "train.checkpoint.path has no config.json, so DINOv2's size is unknown"
+        raise InputError(f"{fault}. Set {', '.join(missing)}.")
+    return sizes | {key: published[key] for key in missing}
+
+
+def _published_sizes(origin: str) -> dict[str, int] | None:
+    """The settings that the config.json beside the weights gives, if there is one."""
+    origin, path = _SMALL if origin == "imagenet" else origin, None
+    if origin.startswith(hub.PREFIX):
+        path = hub.find(origin, "config.json", pretrained.ADVICE)
+    elif origin:
+        path = (Path(origin).parent if Path(origin).is_file() else Path(origin)) / "config.json"
+    if not path or not path.is_file():
+        return None
+    with blaming(path, "Give a Dinov2Model as `transformers` saves it.", *_MALFORMED):
+        require(config := json.loads(path.read_bytes()), _ONLY, origin)
+        return {key: config[theirs] for key, theirs in _IN_CONFIG.items()}
