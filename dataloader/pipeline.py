@@ -65,7 +65,7 @@ class Pipeline:
     """
 
     def __init__(self, examples: Examples, seed: int = 0, plain_from: float = math.inf) -> None:
-        self.examples, self._seed, self._plain_from = examples, seed, plain_from
+        self.examples, self._seed, self.plain_from = examples, seed, plain_from
         factors = examples.repeat_factors()
         self._ends = np.cumsum(np.ones(len(examples)) if factors is None else factors)
         self._order = functools.lru_cache(maxsize=2)(self._shuffled)
@@ -96,7 +96,7 @@ class Pipeline:
             rng = np.random.default_rng([self._seed, 1, position])
             row = self.row_at(position)
             seed = rng.integers(2**31, size=2, dtype=np.int32)
-            load = self.examples.load if position < self._plain_from else self.examples.load_plain
+            load = self.examples.load if position < self.plain_from else self.examples.load_plain
             return load(row, rng) | {"row": np.array(row, np.int32), "seed": seed}
 
         return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size, share)

@@ -61,7 +61,8 @@ def follow(params: Params) -> Iterator[Metrics]:
             started, scored = time.monotonic(), steps[-1]
             yield _score_state(params, state)
             total_steps = state.values["params"]["train"]["total_steps"]
-            if state.step >= total_steps or state.values["progress"]["stop_reason"]:
+            is_last = isinstance(total_steps, int) and state.step >= total_steps
+            if is_last or state.values["progress"]["stop_reason"]:
                 return
             time.sleep(max(0, started + params.eval.min_eval_interval - time.monotonic()))
             waiting_since = time.monotonic()

@@ -39,6 +39,11 @@ class Hook:
     def build(self, executor: Executor) -> None:
         """Creates variables. It is called once, in the strategy's scope, before any restoring."""
 
+    def set_lengths(self, executor: Executor) -> None:
+        """Tells the trigger the run's lengths: before `build`, and after `--minutes` finds them."""
+        if self.when:
+            self.when.bind(executor.params.train.steps_per_epoch, executor.total_steps)
+
     def begin(self, executor: Executor) -> None:
         """Called when training starts or resumes, and after a rollback."""
 

@@ -19,6 +19,11 @@ class Evaluate(Hook):
         super().__init__(Every(settings.every))
         self._settings, self.at_start = settings, settings.at_start
 
+    def set_lengths(self, executor: Executor) -> None:
+        if executor.params.eval.every != self._settings.every:  # timing may space evaluations out
+            self.when, self._settings = Every(executor.params.eval.every), executor.params.eval
+        super().set_lengths(executor)
+
     def build(self, executor: Executor) -> None:
         names = {}
         for name, pipeline in executor.evaluated.items():

@@ -7,6 +7,7 @@ from detection.hooks import average, best, evaluate, faults, journal, tensorboar
 from detection.hooks.base import Hook
 from detection.hooks.pictures import Pictures
 from detection.hooks.progress_bar import ProgressBar
+from detection.hooks.timing import FitToTime
 from detection.hooks.triggers import Every
 from modeling.weights.model_folder import Manifest
 
@@ -17,6 +18,7 @@ def standard_hooks(
     """Only the chief writes files. The user's `own` hooks follow evaluation and precede saving."""
     train, summary, criteria = params.train, params.summary, params.eval.keep_best
     hooks = [faults.SaveOnSignal(), faults.NonFiniteGuard(), ProgressBar()]
+    hooks += [] if isinstance(train.total_steps, int) else [FitToTime(params)]
     hooks += [journal.Journal()] if is_chief else []
     hooks += [average.MovingAverage()] if train.ema_decay else []
     hooks += [unfreeze.Unfreeze()] if train.unfreeze else []

@@ -90,8 +90,7 @@ def write(
 def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
     with blaming(folder.path, "Its files are damaged; copy it again.", ValueError):
         settings, metrics = recipes.read(folder.params), folder.metrics()
-        # A run that is going or was killed may have stopped within a line.
-        history = [json.loads(line) for line in folder.journal.read_bytes().split(b"\n")[:-1]]
+        history = folder.history()
         shown = _read(folder.path / SHOWN)
     stored, found = model_folder.find(folder.model), None
     if terminal.ap_prefixes(metrics) and labelled and stored:

@@ -45,7 +45,8 @@ def goes_on(
 ) -> bool:
     """Whether the run of the checkpoint has more to do. Raises if this is another run."""
     changed = _changes(params, data, state, folder)
-    is_longer = int(params.train.total_steps) > state.values["params"]["train"]["total_steps"]
+    earlier = state.values["params"]["train"]["total_steps"]  # in minutes, if it was being timed
+    is_longer = isinstance(earlier, int) and int(params.train.total_steps) > earlier
     if team.broadcast(is_longer or folder.metrics(folder.last).get("step") != state.step):
         if changed:
             log.info("Changed since the checkpoint: %s.", "; ".join(changed))

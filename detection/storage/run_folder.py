@@ -131,6 +131,11 @@ class RunFolder:
         path = (of or self.path) / METRICS
         return json.loads(path.read_bytes()) if path.exists() else {}
 
+    def history(self) -> list[dict[str, Any]]:
+        """The records of `metrics.jsonl`, without a last line that is still being written."""
+        lines = self.journal.read_bytes().split(b"\n")[:-1] if self.journal.exists() else []
+        return [json.loads(line) for line in lines]
+
     def set_aside_after(self, step: int, keep_copy: bool) -> Path | None:
         """Moves later checkpoints out of the way. Returns where to, if there were any.
 

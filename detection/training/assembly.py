@@ -14,9 +14,10 @@ from detection.devices import hardware
 from detection.devices.team import Team
 from detection.hooks.base import Hook
 from detection.hooks.standard import standard_hooks
+from detection.hooks.timing import Stopwatch
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
-from detection.training import auto_settings, timing
+from detection.training import lengths
 from detection.training.executor import Executor
 from detection.training.resolve import Resolved
 from modeling.base_model import TRAIN, Model
@@ -30,11 +31,10 @@ def build_executor(
     params, train = run.params, run.params.train
     model = _model(params, run.strategy)
     restored = None if state else model.make_restore_checkpoint_fn()(model.network)
-    augmented_steps = int(train.total_steps) - int(params.input.aug_plain_ending)
-    pipeline = Pipeline(run.source.train, params.seed, augmented_steps * train.samples_per_step)
+    pipeline = Pipeline(run.source.train, params.seed, lengths.plain_from(params))
     identity = {"data": run.source.fingerprint, "asked_length": run.asked_length}
     hooks = standard_hooks(params, run.source.manifest, own_hooks, team.is_chief)
-    evaluated = {name: Pipeline(each) for name, each in run.source.evaluated.items()}
+    evaluated = _evaluated(run)
     executor = Executor(model, run.strategy, pipeline, hooks, folder, team, identity, evaluated)
     if state:
         executor.set_state(state)
@@ -43,17 +43,20 @@ def build_executor(
     examples = "examples"
     if run.source.manifest.task:
         examples = "images at {1} x {0}".format(*params.input.size)
+    length = f"{train.total_steps}, in steps"
+    if isinstance(steps := train.total_steps, int):
+        length = f"{steps} steps ({steps / train.steps_per_epoch:.1f} epochs)"
     log.info(
-        "Training %s for %d steps (%.1f epochs) of %d %s, on %s, in %s",
-        *(type(model).__name__, train.total_steps, int(train.total_steps) / train.steps_per_epoch),
-        *(train.samples_per_step, examples, hardware.describe(params, run.strategy), folder.name),
+        "Training %s for %s of %d %s, on %s, in %s",
+        *(type(model).__name__, length, train.samples_per_step, examples),
+        *(hardware.describe(params, run.strategy), folder.name),
     )
     return executor
 
 
 def fit_to_time(run: Resolved, folder: RunFolder, team: Team, resumed: bool) -> Params:
     """Resolves a length in minutes, by timing a model that is then thrown away."""
-    model = _model(auto_settings.with_lengths(run.params, 10**6), run.strategy)
+    model = _model(lengths.in_steps(run.params, 10**6), run.strategy)
     level = log.level
     log.setLevel(logging.WARNING)  # the run itself reports what it restores
     try:
@@ -62,8 +65,17 @@ def fit_to_time(run: Resolved, folder: RunFolder, team: Team, resumed: bool) -> 
     finally:
         log.setLevel(level)
     pipeline = Pipeline(run.source.train, run.params.seed)
-    trial = Executor(model, run.strategy, pipeline, [], folder, team)
-    return timing.fit_to_time(run.params, trial, [*map(Pipeline, run.source.evaluated.values())])
+    trial = Executor(model, run.strategy, pipeline, [], folder, team, evaluated=_evaluated(run))
+    stopwatch = Stopwatch(run.params)
+    trial.trace()
+    trial.step()
+    while not stopwatch.has_enough(trial):
+        trial.step()
+    return stopwatch.fitted(trial, held_steps=0)
+
+
+def _evaluated(run: Resolved) -> dict[str, Pipeline]:
+    return {name: Pipeline(each) for name, each in run.source.evaluated.items()}
 
 
 def _model(params: Params, strategy: tf.distribute.Strategy) -> Model:
@@ -90,5 +102,6 @@ def _warn_of_a_poor_start(executor: Executor, report: Report | None) -> None:
             "train.learning_rate.init_learning_rate to about %g.",
             *(rate, samples, 0.08 * samples / 64),
         )
-    if int(train.learning_rate.warmup_steps) > int(train.total_steps):
+    warmup = train.learning_rate.warmup_steps
+    if isinstance(warmup, int) and warmup > executor.total_steps:
         log.warning("The run ends within its warm-up. Lower train.learning_rate.warmup_steps.")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from configs import durations
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
@@ -20,10 +19,6 @@ from modeling.weights import pretrained, published
 Values = dict[str, Any]
 # What the shapes and the meaning of trained weights depend on, besides the backbone's settings.
 _WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
-_DURATIONS = (
-    *("train.learning_rate.warmup_steps", "train.learning_rate.decay_steps", "train.log_every"),
-    *("train.checkpoint_every", "eval.every", "summary.histograms_every", "input.aug_plain_ending"),
-)
 
 
 def fill(params: Params, found: Values) -> Params:
@@ -86,27 +81,6 @@ def from_data(params: Params, train: Split) -> Values:
     for each in known_backbones(params):
         found |= each.auto_settings(params)
     return found | params.limits_for(fitting_limit(max_objects))
-
-
-def length_in_steps(params: Params) -> int | str:
-    """`train.total_steps` as a number, unless it is in minutes."""
-    length = params.train.total_steps
-    if length == "auto":
-        samples = int(params.train.samples_per_epoch)
-        length = f"{np.clip(round(280 / math.sqrt(samples)), 12, 100)} epochs"
-    return durations.in_steps(length, params.train.steps_per_epoch, 0)
-
-
-def with_lengths(params: Params, total_steps: int) -> Params:
-    """Every length and frequency in steps, except for those in minutes."""
-
-    def steps(duration: int | str) -> int | str:
-        return durations.in_steps(duration, params.train.steps_per_epoch, total_steps)
-
-    now, drops = params.flattened(), "train.learning_rate.learning_rate_steps"
-    lengths = {key: steps(now[key]) for key in _DURATIONS} | {drops: [*map(steps, now[drops])]}
-    stages = [each.as_dict() | {"at": steps(each.at)} for each in params.train.unfreeze]
-    return params.replace(lengths | {"train.total_steps": total_steps, "train.unfreeze": stages})
 
 
 def warn_of_lost_objects(params: Params, train: Split) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from configs.schema import Params
 from dataloader.pipeline import Pipeline
 from detection.devices import hardware
 from detection.devices.team import Team
@@ -18,10 +19,13 @@ from detection.steps.eval_step import EvalStep
 from detection.steps.train_step import Outcome, TrainStep
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
+from detection.training import lengths
 from detection.training.checkpointer import Checkpointer
 from detection.training.progress import Progress
 from modeling.base_model import Model
 from modeling.metrics.evaluator import Evaluation, Metrics
+
+_UNKNOWN_LENGTH = 10**9
 
 
 class Executor:
@@ -56,12 +60,12 @@ class Executor:
         self.signal: int | None = None  # once set, the run saves and stops as soon as it can
         self._batches: Iterator[Any] | None = None
         self._evaluations: dict[str, Evaluation] = {}
-        train = self.params.train
         with strategy.scope():
+            if not isinstance(self.params.train.total_steps, int):
+                model.learning_rate.hold()
             self.train_step = TrainStep(model, strategy, partial(self.hooks.call, "in_step", self))
             for hook in hooks:
-                if hook.when:
-                    hook.when.bind(train.steps_per_epoch, int(train.total_steps))
+                hook.set_lengths(self)
                 hook.build(self)
         self._checkpointer = Checkpointer(model, self.train_step, self.hooks, identity or {})
 
@@ -119,8 +123,20 @@ class Executor:
     @property
     def done(self) -> bool:
         """Whether the last step has been made, or a hook has stopped the run."""
-        last = int(self.params.train.total_steps)
-        return self.progress.step >= last or bool(self.progress.stop_reason)
+        return self.progress.step >= self.total_steps or bool(self.progress.stop_reason)
+
+    @property
+    def total_steps(self) -> int:
+        """The length of the run. While `--minutes` times the first steps, it is out of reach."""
+        steps = self.params.train.total_steps
+        return steps if isinstance(steps, int) else _UNKNOWN_LENGTH
+
+    def set_lengths(self, params: Params) -> None:
+        """Takes the same settings, now with their lengths in steps."""
+        self.params = self.model.params = params
+        self.model.learning_rate.set_lengths(self.total_steps, params.train.learning_rate)
+        self.pipeline.plain_from, self._batches = lengths.plain_from(params), None
+        self.hooks.call("set_lengths", self)
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step. The closing summary gives the reason."""
@@ -192,7 +208,7 @@ class Executor:
         """Steps until a hook is next due; 0 once the run is over. All workers agree on it."""
         train, step = self.params.train, self.progress.step
         ends = filter(None, self.hooks.call("next_step", self))
-        end = min(int(train.total_steps), step + int(train.iterations_per_loop), *ends)
+        end = min(self.total_steps, step + int(train.iterations_per_loop), *ends)
         steps, stops = self.team.all_reduce([(end - step) * self.team.is_chief, int(self.done)])
         if stops and not self.done:
             self.stop("another worker stopped it")

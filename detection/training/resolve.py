@@ -13,7 +13,7 @@ from detection.devices import hardware
 from detection.devices.team import Team
 from detection.storage import resuming
 from detection.storage.checkpoints import State
-from detection.training import auto_settings as auto
+from detection.training import auto_settings as auto, lengths
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def resolve(
 ) -> Resolved:
     """Each source fills in only what those before it have left at `auto`.
 
-    `labelled` is None for a model with no task. A length in minutes needs `fit_to_time`.
+    `labelled` is None for a model with no task. A length in minutes stays so, unless an
+    earlier run or `fit_to_time` has counted it.
     """
     earlier, asked_length = resumed.values["params"] if resumed else None, params.train.total_steps
     # 1. The resumed run or the starting weights, and then the backbone.
@@ -54,12 +55,23 @@ def resolve(
     if team.size > 1:
         resuming.require_the_chiefs_run(params, source.fingerprint, team)
     # 4. The lengths, which count in epochs of that data and in batches for those devices.
-    if isinstance(steps := auto.length_in_steps(params), int):
-        params = auto.with_lengths(params, steps)
-    elif earlier and resumed and resumed.values["asked_length"] == steps:  # it was timed already
-        if durations.parse(params.eval.every).unit == "%":
-            params = params.replace({"eval.every": earlier["eval"]["every"]})
-        params = auto.with_lengths(params, earlier["train"]["total_steps"])
+    params = _with_earlier_timing(params, resumed) if resumed else params
+    if isinstance(steps := lengths.total(params), int):
+        params = lengths.in_steps(params, steps)
     elif fit_to_time:
         params = fit_to_time(Resolved(params, source, strategy, asked_length))
     return Resolved(params, source, strategy, asked_length)
+
+
+def _with_earlier_timing(params: Params, resumed: State) -> Params:
+    """Keeps the steps that were timed, and the lengths that the same minutes were found to hold."""
+    earlier, key = resumed.values["params"], "train.learning_rate.held_steps"
+    if not isinstance(steps := earlier["train"]["total_steps"], int):  # stopped during the timing
+        return params.replace({key: resumed.step})
+    held = params.train.learning_rate.held_steps
+    kept = {key: held or earlier["train"]["learning_rate"].get("held_steps", 0)}
+    if resumed.values["asked_length"] == (asked := lengths.total(params)) and asked != steps:
+        kept["train.total_steps"] = steps
+        if durations.parse(params.eval.every).unit == "%":
+            kept["eval.every"] = earlier["eval"]["every"]
+    return params.replace(kept)

@@ -1,11 +1,12 @@
 """`detection.train`: from settings and a folder of labelled images to a trained model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from configs import recipes
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params, is_url
@@ -31,6 +32,7 @@ class Run:
     metrics: dict[str, Any]  # the metrics of `model/`, as in `metrics.json`
     last_step: int
     stop_reason: str
+    history: Sequence[dict[str, Any]] = field(default=(), repr=False)  # as in `metrics.jsonl`
 
 
 def train(
@@ -67,8 +69,11 @@ def train(
         from detection.training import assembly
         from detection.training.resolve import resolve
 
-        timed = partial(assembly.fit_to_time, folder=folder, team=team, resumed=bool(state))
-        run = resolve(params.replace({"model_dir": folder.name}), labelled, team, state, timed)
+        trial = None
+        # A user's code and the stages of unfreezing may need the length before the first step.
+        if state or hooks or recipes.class_settings(params.as_dict()) or params.train.unfreeze:
+            trial = partial(assembly.fit_to_time, folder=folder, team=team, resumed=bool(state))
+        run = resolve(params.replace({"model_dir": folder.name}), labelled, team, state, trial)
         if state and not resuming.goes_on(run.params, run.source.fingerprint, state, folder, team):
             if team.is_chief and not outdated.is_final(folder):
                 _report(folder, labelled)
@@ -86,7 +91,7 @@ def train(
         if team.is_chief:
             _report(folder, labelled)
         folder.flush()
-        return _run(folder, run.params, vars(executor.progress), team)
+        return _run(folder, executor.params, vars(executor.progress), team)
 
 
 def _report(folder: RunFolder, labelled: splits.Splits | None) -> None:
@@ -101,4 +106,5 @@ def _report(folder: RunFolder, labelled: splits.Splits | None) -> None:
 def _run(folder: RunFolder, params: Params, progress: dict[str, Any], team: Team) -> Run:
     reason = progress["stop_reason"] or "the schedule ended"
     model_dir = folder.name if is_url(folder.name) else Path(folder.name)
-    return Run(model_dir, params, team.broadcast(folder.metrics()), progress["step"], reason)
+    metrics = team.broadcast(folder.metrics())
+    return Run(model_dir, params, metrics, progress["step"], reason, folder.history())
