@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shlex
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,17 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
-from configs import recipes, validation
+from configs import validation
 from configs.errors import InputError
 from configs.schema import Data, Params
 from detection import settings, terminal
-from detection.cli import arguments
+from detection.cli import arguments, summary
 from detection.storage import files, unrecorded
 from detection.storage.writer import Writer, local_path
 
 if TYPE_CHECKING:
     from detection.predicting.detector import Detector
-    from detection.training.train import Run
 
 
 def run_train(args: Namespace) -> None:
@@ -41,27 +39,7 @@ def run_train(args: Namespace) -> None:
         minutes=args.minutes,
         resume_from=args.resume_from,
     )
-    terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n\n{_closing_summary(run)}")
-
-
-def _closing_summary(run: "Run") -> str:
-    folder, data = str(run.model_dir), run.params.data.path
-    metric = next((each.metric for each in run.params.eval.keep_best), "")
-    judged = "/" in metric or run.metrics.get(metric) is not None
-    command = ["eval", folder, *(["--data", data] if data else [])]
-    if terminal.ap_prefixes(run.metrics):
-        images = "IMAGE_OR_FOLDER" if data else f"{folder}/demo_data/val"
-        command = ["predict", folder, images, "--out", "detected"]
-    elif not data and settings.task_of(run.params):
-        command += ["--data", f"{folder}/demo_data"]
-    command += ["--trust"] if recipes.class_settings(run.params.as_dict()) else []
-    return (
-        f"Stopped at step {run.last_step}: {run.stop_reason}.\n"
-        f"{folder}/model is that of step {run.metrics['step']}, "
-        f"{f'the best by {metric}' if judged else 'the last'}.\n"
-        f"Look at {folder}/report.html. Next:\n"
-        f"  {shlex.join(['detection', *command])}"
-    )
+    terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n\n{summary.closing_summary(run)}")
 
 
 def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
