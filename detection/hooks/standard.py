@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from configs.schema import Params
 from detection.hooks import average, best, evaluate, faults, journal, tensorboard, unfreeze
 from detection.hooks.base import Hook
+from detection.hooks.forecast import Forecast
 from detection.hooks.pictures import Pictures
 from detection.hooks.progress_bar import ProgressBar
 from detection.hooks.timing import FitToTime
@@ -18,7 +19,7 @@ def standard_hooks(
     """Only the chief writes files. The user's `own` hooks follow evaluation and precede saving."""
     train, summary, criteria = params.train, params.summary, params.eval.keep_best
     hooks = [faults.SaveOnSignal(), faults.NonFiniteGuard(), ProgressBar()]
-    hooks += [] if isinstance(train.total_steps, int) else [FitToTime(params)]
+    hooks += [Forecast()] if isinstance(train.total_steps, int) else [FitToTime(params)]
     hooks += [journal.Journal()] if is_chief else []
     hooks += [average.MovingAverage()] if train.ema_decay else []
     hooks += [unfreeze.Unfreeze()] if train.unfreeze else []

@@ -1,6 +1,7 @@
 """A length in minutes, which the run finds by timing its own first steps."""
 
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tensorflow as tf
 import detection
 from configs.training import LearningRate
 from detection.errors import Interrupted
+from detection.hooks.forecast import Forecast
 from detection.hooks.timing import Stopwatch
 from detection.training import assembly
 from modeling.learning_rates import Schedule
@@ -80,3 +82,15 @@ def test_a_users_hook_knows_the_length_before_the_first_step(shapes, tmp_path):
     with fake_step():
         run = detection.train(toy(), shapes, tmp_path, minutes=0.001, hooks=[hook := Curious()])
     assert hook.length == run.last_step
+
+
+@pytest.mark.parametrize(
+    ("total", "said"), [(50, None), (1210, "about 20 minutes"), (9010, "about 2.5 hours")]
+)
+def test_a_long_run_says_once_how_long_it_will_take(total, said, caplog):
+    hook, executor = Forecast(), SimpleNamespace(total_steps=total)
+    for step in range(1, 30):  # the first step takes half a minute, and the others a second
+        executor.progress = SimpleNamespace(step=step, step_seconds=29 + step)
+        if hook.is_due(executor):
+            hook.run(executor)
+    assert [said in message for message in caplog.messages] == ([True] if said else [])
