@@ -14,6 +14,7 @@ from configs.legacy import Tree
 
 _KEY = r"[A-Za-z_][\w.]*\s*"
 SHIPPED = Path(__file__).parent
+AUTO = "auto"  # stands for the shipped recipe that will be picked once the data has been read
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
 _WHOLE_VALUES = {"classes", "more_val", "backbone_options"}
 
@@ -26,11 +27,12 @@ def read(recipe: str | os.PathLike[str] | Tree, overrides: Iterable[str] = ()) -
     """The recipe on top of those it extends, and the overrides on top of that.
 
     An override is `KEY=VALUE`, several such with commas between, a YAML or JSON map, or a file.
+    A tree that builds on `auto` keeps its `extends: auto`.
     """
     if isinstance(recipe, dict):
         tree = _extended(recipe, Path(), ())
     else:
-        tree = _read_file(_find(str(recipe), Path()), ())
+        tree = _read_named(str(recipe), Path(), ())
     for override in overrides:
         tree = merge(tree, _parse_override(override))
     return tree
@@ -58,15 +60,18 @@ def nested(key: str, value: object) -> Tree:
     return {first: nested(rest, value) if rest else value}
 
 
-def _find(name: str, beside: Path, asker: Path | None = None) -> Path:
+def _read_named(name: str, beside: Path, extended_by: tuple[Path, ...]) -> Tree:
+    asker = extended_by[-1] if extended_by else None
     # A user's `retinanet.yaml` may extend the shipped one of the same name.
     for path in (beside / Path(name).expanduser(), SHIPPED / name, SHIPPED.parent / name):
         if path.is_file() and path.resolve() != asker:
-            return path.resolve()
-    nearest = difflib.get_close_matches(name, shipped_recipes(), n=1)
+            return _read_file(path.resolve(), extended_by)
+    if name == AUTO:
+        return {"extends": AUTO}
+    nearest = difflib.get_close_matches(name, choices := [AUTO, *shipped_recipes()], n=1)
     subject = f"{asker} extends '{name}', but there" if asker else f"{name}: there"
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
-    advice = f"Give a YAML file, or one of: {', '.join(shipped_recipes())}."
+    advice = f"Give a YAML file, or one of: {', '.join(choices)}."
     raise InputError(f"{subject} is no such recipe. {hint}{advice}")
 
 
@@ -88,7 +93,7 @@ def _extended(tree: Tree, folder: Path, files: tuple[Path, ...]) -> Tree:
             section[key] = user_code.anchored(section[key], folder)
     if (parent := tree.pop("extends", None)) is None:
         return tree
-    return merge(_read_file(_find(str(parent), folder, files[-1] if files else None), files), tree)
+    return merge(_read_named(str(parent), folder, files), tree)
 
 
 def _parse_override(override: str) -> Tree:

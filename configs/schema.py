@@ -1,11 +1,12 @@
 """The settings that every model has. Names and defaults follow `official.legacy.detection`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from configs import durations, user_code
+from configs import durations, recipes, user_code
 from configs.durations import Duration
+from configs.legacy import Tree
 from configs.section import (
     Auto,
     Count,
@@ -263,6 +264,7 @@ class Params(Section):
     train: Train = Train()
     eval: Eval = Eval()
     summary: Summary = Summary()
+    _asked: Tree | None = None
 
     @field_validator("strategy_type", mode="before")
     @classmethod
@@ -270,6 +272,25 @@ class Params(Section):
         if value == "parameter_server":
             raise ValueError("multi_worker_mirrored, since parameter servers update asynchronously")
         return value
+
+    @property
+    def asked(self) -> Tree | None:
+        """What the user has set, while `auto` has yet to pick a recipe. Otherwise it is None."""
+        return self._asked
+
+    def standing_in(self, asked: Tree) -> Self:
+        """A copy that stands in for the recipe which `auto` will put under these settings."""
+        copy = self.model_copy()
+        copy._asked = asked
+        return copy
+
+    def replace(self, changes: dict[str, Any]) -> Self:
+        changed = super().replace(changes)
+        if (asked := self._asked) is None:
+            return changed
+        for key, value in changes.items():
+            asked = recipes.merge(asked, recipes.nested(key, value))
+        return changed.standing_in(asked)
 
     @property
     def num_classes(self) -> int:

@@ -7,8 +7,7 @@ import numpy as np
 
 from dataloader.records import Split
 
-_USUAL_AREA, _LARGEST_AREA = 288 * 384, 640 * 640  # of the input, in pixels
-_SMALL_OBJECT = 8  # pixels across that all but a tenth of the objects are to have in the input
+_USUAL_AREA = 288 * 384  # of the input, in pixels
 
 
 def image_sizes(split: Split) -> np.ndarray:
@@ -36,18 +35,29 @@ def _scales(split: Split, size: tuple[int, int] | np.ndarray | None) -> np.ndarr
     return np.repeat(scales, [len(record.objects) for record in split.records])
 
 
-def input_size(split: Split) -> tuple[int, int]:
-    """The images' usual shape at a modest size, or larger where the objects would get too small."""
+def input_size(
+    split: Split, small_object: float = 8, largest_area: int = 640 * 640
+) -> tuple[int, int]:
+    """The images' usual shape at a modest size, or larger where the objects would get too small.
+
+    All but a tenth of the objects are to be `small_object` pixels across, within `largest_area`.
+    """
     sizes = image_sizes(split)
     longer = sizes.max(axis=1, keepdims=True)
     shape = np.percentile(sizes / longer, 85, axis=0)  # holds most images without shrinking them
     native = shape * np.percentile(longer, 85)
     sides = object_sides(split, native)
-    enlargement = _SMALL_OBJECT / np.percentile(sides, 10) if len(sides) else 0
-    usual, largest = (math.sqrt(area / native.prod()) for area in (_USUAL_AREA, _LARGEST_AREA))
+    enlargement = small_object / np.percentile(sides, 10) if len(sides) else 0
+    usual, largest = (math.sqrt(area / native.prod()) for area in (_USUAL_AREA, largest_area))
     scale = min(max(min(usual, 1), enlargement), largest, 2)
     height, width = np.maximum(np.round(native * scale / 32), 2) * 32
     return int(height), int(width)
+
+
+def accurate_input_size(split: Split) -> tuple[int, int]:
+    """Like `input_size`, but it spends more time on giving small objects enough pixels."""
+    larger = input_size(split, small_object=12, largest_area=512 * 512)
+    return max(input_size(split), larger, key=math.prod)
 
 
 def repeat_factors(split: Split, threshold: float) -> np.ndarray | None:

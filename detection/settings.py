@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from configs import legacy, recipes, user_code, validation
+from configs import candidates, legacy, recipes, user_code, validation
 from configs.detr import DetrParams
 from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
@@ -30,10 +30,14 @@ def load_params(
 ) -> Params:
     """The settings of a recipe with `KEY=VALUE` overrides.
 
-    The recipe is a path, a shipped name, or a dictionary of what its YAML would hold.
+    The recipe is a path, a shipped name, or a dictionary of what its YAML would hold. With `auto`,
+    the settings are those of a stand-in until `train` has seen the data and picked a recipe.
     """
     source = "The recipe" if isinstance(recipe, dict) else recipe
-    return from_tree(recipes.read(recipe, overrides), source)
+    tree = recipes.read(recipe, overrides)
+    if tree.pop("extends", None) == recipes.AUTO:
+        return from_tree(candidates.allowed_by(tree)[0].under(tree), source).standing_in(tree)
+    return from_tree(tree, source)
 
 
 def as_params(params: Any) -> Params:
@@ -132,5 +136,5 @@ def with_arguments(
         "data.more_val": {name: absolute(path) for name, path in where.more_val.items()},
         "eval.val_json_file": absolute(params.eval.val_json_file or None) or "",
         "model_dir": os.fspath(model_dir or params.model_dir),
-        "train.total_steps": f"{minutes:g} minutes" if minutes else params.train.total_steps,
+        **({"train.total_steps": f"{minutes:g} minutes"} if minutes else {}),
     })  # fmt: skip

@@ -22,7 +22,7 @@ _SETTING_FLAGS = {
     "save_checkpoint_freq": "train.checkpoint_every",
     "log_steps": "train.log_every",
 }
-_RECIPE = "a YAML file, or a shipped recipe such as retinanet.yaml"
+_RECIPE = "auto, a YAML file, or a shipped recipe such as retinanet.yaml"
 _DATA = "a data set's folder or annotation file"
 _MODEL = "a run's folder, its model/ folder, or a DETR as hf://OWNER/NAME"
 
@@ -64,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = command("inspect", "Say what a data set holds and what is wrong with it.")
     inspect.add_argument("path", metavar="PATH", help=_DATA)
     meaning = "the recipe whose input size the objects are checked against"
-    inspect.add_argument("--config", default="retinanet.yaml", metavar="RECIPE", help=meaning)
+    inspect.add_argument("--config", default="auto", metavar="RECIPE", help=meaning)
     inspect.add_argument("--show", metavar="FILE.png", help="draw a sheet of labelled samples")
     inspect.add_argument("--to_coco", metavar="DIR", help="write each split as DIR/SPLIT.json")
     inspect.add_argument("--to_tfrecord", metavar="DIR", help="or as DIR/SPLIT-*.tfrecord")
@@ -175,7 +175,7 @@ def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
         has_legacy_flag = args.model or args.config_file or args.training_file_pattern
         if not has_legacy_flag and args.mode == "train" and (args.data or not overrides):
             shipped = ", ".join(recipes.shipped_recipes())
-            raise InputError(f"Give --config: a YAML file, or one of {shipped}.")
+            raise InputError(f"Give --config: auto, a YAML file, or one of {shipped}.")
         kind = args.model or (args.config_file and recipes.read(args.config_file).get("type"))
         if (recipe := f"{kind or 'retinanet'}_r50_coco.yaml") not in recipes.shipped_recipes():
             supported = "retinanet and mask_rcnn"

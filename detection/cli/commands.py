@@ -27,6 +27,11 @@ def run_train(args: Namespace) -> None:
     from detection.training.train import train
 
     if args.mode != "train":
+        if params.asked is not None:
+            advice = "Give the run's params.yaml as --config."
+            raise InputError(
+                f"`auto` picks a recipe for training, not --mode {args.mode}. {advice}"
+            )
         places = args.data, args.val_data, args.images, args.model_dir
         _evaluate_checkpoints(settings.with_arguments(params, *places, None), args)
         return

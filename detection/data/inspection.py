@@ -16,7 +16,8 @@ def open_data(path: str, params: Params) -> DataSet:
     data = crowds.as_objects(data) if params.input.crowds_as_objects else data
     if split := next((each for name, each in in_order(data) if each.records), None):
         size = params.input.output_size
-        size = statistics.input_size(split) if size == "auto" else size
+        rule = statistics.input_size if params.asked is None else statistics.accurate_input_size
+        size = rule(split) if size == "auto" else size
         data.problems.extend(dataset_warnings.too_small(split, size))
     return data
 

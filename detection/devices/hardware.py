@@ -14,6 +14,7 @@ from configs.schema import Params, StrategyConfig
 
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _MIN_STEPS_PER_EPOCH, _MAX_RATE_FACTOR = 2, 50, 2.0
+_BFLOAT16_SPEED, _ACCELERATOR_SPEED = 1.5, 30.0
 
 
 def resolve(params: Params, workers: int = 1) -> Params:
@@ -58,6 +59,21 @@ def is_fast(precision: str, gpus: list[tf.config.PhysicalDevice] | None = None) 
     with_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
     isa_limited = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2"))
     return with_onednn and not isa_limited and bool({"avx512_bf16", "amx_bf16"} & flags)
+
+
+def speed(params: Params, workers: int = 1) -> float:
+    """Roughly how fast the devices train, relative to two cores with AVX2.
+
+    It is a rule and no measurement, so that one command on one machine always means the same.
+    """
+    params = resolve(params, workers)
+    if _device_type(params) != "CPU":
+        return _ACCELERATOR_SPEED
+    on_linux = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if on_linux else os.cpu_count() or 1
+    is_halved = params.architecture.precision == "bfloat16" and is_fast("bfloat16")
+    # A batch of two images keeps only a few cores busy.
+    return min(cores / 2, math.sqrt(cores / 2)) * (_BFLOAT16_SPEED if is_halved else 1)
 
 
 def build_strategy(params: Params) -> tf.distribute.Strategy:

@@ -66,10 +66,15 @@ def train(
         team.join(params)
         state, folder.name = team.broadcast_state(state), team.broadcast(folder.name)
 
-        from detection.training import assembly
+        from detection.devices import hardware
+        from detection.training import assembly, auto_recipe
         from detection.training.resolve import resolve
 
-        trial = None
+        choice = trial = None
+        if params.asked is not None and labelled:
+            speed = team.broadcast(hardware.speed(params, team.size))
+            choice = auto_recipe.choose(params, labelled, speed, state and state.values["params"])
+            params = choice.params
         # A user's code and the stages of unfreezing may need the length before the first step.
         if state or hooks or recipes.class_settings(params.as_dict()) or params.train.unfreeze:
             trial = partial(assembly.fit_to_time, folder=folder, team=team, resumed=bool(state))
@@ -78,6 +83,8 @@ def train(
             if team.is_chief and not outdated.is_final(folder):
                 _report(folder, labelled)
             return _run(folder, run.params, state.values["progress"], team)
+        if choice:
+            log.info(choice.describe(run.params))
         executor = assembly.build_executor(run, folder, team, state, hooks)
         if state:
             if aside := folder.set_aside_after(state.step, keep_copy=bool(resume_from)):
