@@ -1,11 +1,9 @@
-"""The data that the recipes are chosen on: training images only, a part of them held out."""
+"""The real sets that recipes are judged on, and the held-out images that they are tuned on."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import painted_shapes
-from dataloader import datasets, demo
+from dataloader import datasets
 from dataloader.formats import coco
 from dataloader.records import Split
 
@@ -39,17 +37,3 @@ def real(folder: Path, name: str) -> dict[str, Split]:
         return photographs(folder / "formats")
     splits = datasets.read(folder / name).splits
     return {"train": splits["train"], "val": splits["val"]}
-
-
-def _training_images(folder: Path) -> Split:
-    return datasets.read(folder).splits["train"]
-
-
-# From the folder of the real sets, and one to draw into.
-SETS: dict[str, Callable[[Path, Path], dict[str, Split]]] = {
-    "blood_cells": lambda real, _: hold_out(_training_images(real / "blood_cells"), 4),
-    "nuclei": lambda real, _: hold_out(_training_images(real / "nuclei"), 4),
-    "photographs": lambda real, _: hold_out(photographs(real / "formats")["train"], 4),
-    "demo": lambda _, scratch: datasets.read(demo.draw(scratch, seed=1)).splits,
-    "80_classes": lambda _, scratch: painted_shapes.draw(scratch, 80, {"train": 500, "val": 100}),
-}

@@ -36,8 +36,7 @@ mask_sampling:
 # The RoI heads are far smaller than the paper's, which make a CPU step almost three times as slow.
 frcnn_head:
   fc_dims: 256
-  # With backbone_factor, this lifts Faster R-CNN's AP on 80 drawn classes from 0.00 to 0.65 in a
-  # short run of `python -m benchmarks.choices`.
+  # A new head takes thousands of steps to learn many classes; a linear layer takes a few.
   class_shortcut: true
 mrcnn_head:
   num_convs: 2

@@ -1,6 +1,6 @@
 # RetinaNet for fine-tuning. It reaches a good detector quickly, even on a CPU.
 # The classes, image size, pyramid, object limit and length come from the data.
-# The figures below are from `python -m benchmarks.choices`; docs/benchmarks.md gives the method.
+# The figures below are from short runs on held-out training images; see docs/benchmarks.md.
 type: retinanet
 
 input:
@@ -67,8 +67,8 @@ train:
   learning_rate:
     type: cosine
     init_learning_rate: 1e-3
-    # A lower backbone rate is a trade-off. It preserves the ImageNet features that photographs
-    # need (AP 0.04 to 0.11), but costs AP on 80 classes of drawn shapes (0.67 to 0.60).
+    # A lower backbone rate preserves the ImageNet features that photographs need (AP 0.04 to
+    # 0.11). Images that are unlike photographs, such as drawings, learn faster at a higher one.
     backbone_factor: 0.3
     warmup_learning_rate: 0
     warmup_steps: 5%

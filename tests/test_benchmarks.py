@@ -1,11 +1,16 @@
 """The parts of the benchmarks that could make a figure wrong without anyone noticing."""
 
+import json
 import math
+import shutil
+import sys
 
 import pytest
 
-from benchmarks import painted_shapes, search, time_to_ap, tuning_sets
+from benchmarks import painted_shapes, real_sets, search, time_to_ap, tuning_sets
+from configs import recipes
 from dataloader import datasets
+from tests.builders import small_overrides
 
 
 @pytest.mark.parametrize("peak", [(3e-4, 1), (1e-5, 16), (1e-2, 2)])
@@ -38,3 +43,25 @@ def test_held_out_images_are_not_trained_on(tmp_path):
     train, val = ({each.path for each in splits[name].records} for name in ("train", "val"))
     assert (len(train), len(val)) == (6, 2)
     assert train | val == {each.path for each in whole.records}
+
+
+@pytest.mark.slow
+def test_the_real_sets_table_has_the_runs_own_figures_and_is_not_measured_twice(
+    shapes, tmp_path, monkeypatch, capsys
+):
+    shutil.copytree(shapes, tmp_path / "cards")
+    overrides = [*small_overrides("retinanet.yaml"), "train.total_steps=30"]
+    recipe = tmp_path / "tiny.yaml"
+    recipe.write_text(json.dumps(recipes.read("retinanet.yaml", overrides)))
+    flags = ["--recipes", str(recipe), "--sets", "cards", "--lengths", "default"]
+    monkeypatch.setattr("sys.argv", ["real_sets", str(tmp_path), str(tmp_path / "out"), *flags])
+    monkeypatch.setattr("sys.stderr", sys.__stderr__)
+    real_sets.main()
+    table = capsys.readouterr().out
+    (metrics,) = tmp_path.glob("out/cards/*/last/metrics.json")
+    scores = json.loads(metrics.read_text())
+    assert f"| default | {scores['AP']:.3f} | {scores['AP50']:.3f} | 30 |" in table
+    shutil.rmtree(metrics.parents[1])
+    real_sets.main()
+    assert capsys.readouterr().out == table
+    assert not metrics.exists()
