@@ -33,6 +33,7 @@ RUNS = {
         "retinanet.yaml",
         RESNET_50,
         "train.checkpoint.path=hf://facebook/detr-resnet-50",
+        "train.learning_rate.backbone_factor=0.03",
     ),
 }
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from configs.errors import some_of
 from configs.messages import log
 from configs.schema import Params
 from dataloader.pipeline import Pipeline
@@ -17,11 +16,10 @@ from detection.hooks.standard import standard_hooks
 from detection.hooks.timing import Stopwatch
 from detection.storage.checkpoints import State
 from detection.storage.run_folder import RunFolder
-from detection.training import lengths
+from detection.training import lengths, poor_start
 from detection.training.executor import Executor
 from detection.training.resolve import Resolved
 from modeling.base_model import TRAIN, Model
-from modeling.weights.restoration import Report
 
 
 def build_executor(
@@ -39,7 +37,7 @@ def build_executor(
     if state:
         executor.set_state(state)
     else:
-        _warn_of_a_poor_start(executor, restored)
+        poor_start.warn(executor, restored)
     examples = "examples"
     if run.source.manifest.task:
         examples = "images at {1} x {0}".format(*params.input.size)
@@ -83,25 +81,3 @@ def _model(params: Params, strategy: tf.distribute.Strategy) -> Model:
     with strategy.scope():
         model.build_model(params, TRAIN)
     return model
-
-
-def _warn_of_a_poor_start(executor: Executor, report: Report | None) -> None:
-    train = executor.params.train
-    fresh = set(report.missing + report.skipped) if report else set()
-    frozen = [each.name for each in executor.train_step.freezer.frozen_at_first]
-    if names := [name for name in frozen if name in fresh]:
-        log.warning(
-            "%d variables are frozen at random values, such as %s. To train them, narrow "
-            "train.frozen_variable_prefix or set it to ''.",
-            *(len(names), some_of(names[:1])),
-        )
-    rate, samples = train.learning_rate.init_learning_rate, train.samples_per_step
-    if train.optimizer.type in ("sgd", "momentum") and rate / samples >= 0.01:
-        log.warning(
-            "A learning rate of %g is high for %d images a step. If the loss does not fall, set "
-            "train.learning_rate.init_learning_rate to about %g.",
-            *(rate, samples, 0.08 * samples / 64),
-        )
-    warmup = train.learning_rate.warmup_steps
-    if isinstance(warmup, int) and warmup > executor.total_steps:
-        log.warning("The run ends within its warm-up. Lower train.learning_rate.warmup_steps.")
