@@ -66,8 +66,9 @@ def from_data(params: Params, train: Split) -> Values:
     if any(side % divisor for side in size):
         fault = f"input.output_size is {list(size)}, but the backbone needs multiples of {divisor}"
         raise InputError(f"{fault}. Change it, or set it to auto.")
-    small, large = np.percentile(statistics.object_sides(train, size), [10, 98])
-    finest = int(np.clip(2 if small < 16 else 3, levels[0], levels[-1]))
+    small, usual, large = np.percentile(statistics.object_sides(train, size), [10, 50, 98])
+    # Level 2 makes a step half as long again, which a few small objects do not repay.
+    finest = int(np.clip(2 if small < (16 if usual < 20 else 7) else 3, levels[0], levels[-1]))
     finest = choose("architecture.min_level", finest)
     anchor = choose("anchor.anchor_size", round(np.clip(1.5 * small / 2**finest, 3, 6)))
     # The coarsest level's anchors come within a factor of 2 of the large objects.

@@ -240,6 +240,15 @@ def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_
     assert (params.input.max_num_instances, params.postprocess.max_total_size) == (150, 300)
 
 
+@pytest.mark.parametrize(("small", "finest"), [(3, 3), (7, 2)])
+def test_the_finest_level_is_for_data_whose_objects_are_mostly_small(small, finest, tmp_path):
+    boxes = [[0, 0, 10, 10]] * small + [[0, 0, 100, 100]] * (10 - small)
+    path = write_coco(tmp_path / "a.json", [boxes] * 2)
+    for number in (1, 2):
+        Image.new("RGB", (320, 320)).save(tmp_path / f"{number}.png")
+    assert resolved_for(path, "retinanet.yaml").architecture.min_level == finest
+
+
 @pytest.mark.parametrize(
     ("objects", "mosaic", "limit"), [(5, 0, 5), (5, 0.5, 20), (60, 0.5, 100), (150, 0.5, 150)]
 )
