@@ -40,7 +40,9 @@ retinanet_loss:
   class_loss: quality_focal
   focal_loss_gamma: 2
   box_loss: giou
-  box_loss_weight: 2
+  # Telling classes apart is what takes a new head longest, so the box losses are kept light.
+  box_loss_weight: 1
+  bin_loss_weight: 0.25
   # With voting_iou and Adam's lower betas, this lifts AP on the nuclei from 0.44 to 0.48.
   balance_classes: true
   # Normalising per image makes the loss independent of the number of devices.
