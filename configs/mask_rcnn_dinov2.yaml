@@ -13,5 +13,5 @@ train:
     path: hf://facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056
   frozen_variable_prefix: backbone/(embedding|norm|block[0-5])/
   learning_rate:
-    backbone_factor: 0.1
+    backbone_factor: 0.05
     layer_decay: 0.8
