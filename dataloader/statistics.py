@@ -35,29 +35,42 @@ def _scales(split: Split, size: tuple[int, int] | np.ndarray | None) -> np.ndarr
     return np.repeat(scales, [len(record.objects) for record in split.records])
 
 
-def input_size(
-    split: Split, small_object: float = 8, largest_area: int = 640 * 640
-) -> tuple[int, int]:
+def input_size(split: Split) -> tuple[int, int]:
     """The images' usual shape at a modest size, or larger where the objects would get too small.
 
-    All but a tenth of the objects are to be `small_object` pixels across, within `largest_area`.
+    All but a tenth of the objects are to be 8 pixels across.
     """
-    sizes = image_sizes(split)
-    longer = sizes.max(axis=1, keepdims=True)
-    shape = np.percentile(sizes / longer, 85, axis=0)  # holds most images without shrinking them
-    native = shape * np.percentile(longer, 85)
+    native = _native_size(split)
     sides = object_sides(split, native)
-    enlargement = small_object / np.percentile(sides, 10) if len(sides) else 0
-    usual, largest = (math.sqrt(area / native.prod()) for area in (_USUAL_AREA, largest_area))
-    scale = min(max(min(usual, 1), enlargement), largest, 2)
-    height, width = np.maximum(np.round(native * scale / 32), 2) * 32
-    return int(height), int(width)
+    return _scaled(native, 8 / np.percentile(sides, 10) if len(sides) else 0, 640 * 640)
 
 
 def accurate_input_size(split: Split) -> tuple[int, int]:
-    """Like `input_size`, but it spends more time on giving small objects enough pixels."""
-    larger = input_size(split, small_object=12, largest_area=512 * 512)
+    """A size that spends more time on small objects than `input_size` does.
+
+    All but a tenth of them are to be 12 pixels across, and half 32 if the images have the pixels.
+    """
+    native = _native_size(split)
+    if not len(sides := object_sides(split, native)):
+        return input_size(split)
+    small, usual = np.percentile(sides, [10, 50])
+    larger = _scaled(native, max(12 / small, min(32 / usual, 1)), 512 * 512)
     return max(input_size(split), larger, key=math.prod)
+
+
+def _native_size(split: Split) -> np.ndarray:
+    """The height and width that hold most images without shrinking them."""
+    sizes = image_sizes(split)
+    longer = sizes.max(axis=1, keepdims=True)
+    return np.asarray(np.percentile(sizes / longer, 85, axis=0) * np.percentile(longer, 85))
+
+
+def _scaled(native: np.ndarray, wanted: float, largest_area: int) -> tuple[int, int]:
+    """At the wanted scale or the usual one, whichever is larger, in multiples of 32 pixels."""
+    usual, largest = (math.sqrt(area / native.prod()) for area in (_USUAL_AREA, largest_area))
+    scale = min(max(min(usual, 1), wanted), largest, 2)
+    height, width = np.maximum(np.round(native * scale / 32), 2) * 32
+    return int(height), int(width)
 
 
 def repeat_factors(split: Split, threshold: float) -> np.ndarray | None:

@@ -18,8 +18,11 @@ from detection import settings
 from detection.data.splits import Splits
 from modeling.weights import pretrained, published
 
-_DINOV2_PIXELS_A_SECOND = 285_000  # in training, on two cores with AVX2
-_LEAST_IMAGES = 1500  # that DINOv2 must see to overtake a ResNet which has the same time
+Size = tuple[int, int]
+_PIXELS_A_SECOND = {True: 285_000, False: 840_000}  # with and without DINOv2, at a speed of 1
+_LEAST_FOR_PATCHES = 24  # pixels across the median object
+_AMPLE_EPOCHS, _AMPLE_IMAGES = 8, 3000
+_LARGE_OBJECT = 32  # pixels across; the input shrinks only while nearly all objects keep this
 _SAMPLED_IMAGES = 20  # whose masks are looked at
 _FILLED = 0.95  # of its box: such a mask is a rectangle, as exporters write for a plain box
 
@@ -50,29 +53,51 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     `speed` is the devices', relative to two cores with AVX2. `earlier` holds the settings of the
     run that is being resumed, whose model and input size are kept.
     """
-    asked, own = stand_in.asked or {}, Tree()
     allowed, reasons = _allowed(stand_in, earlier)
     if len({each.type for each in allowed}) > 1:
         outlined = all(map(_has_outlines, (data.train, data.evaluated["val"])))
         allowed = [each for each in allowed if (each.type == "mask_rcnn") == outlined]
         reasons.append(f"the labels are {'masks' if outlined else 'boxes'}")
-    is_sized = stand_in.input.output_size != "auto"
-    size = stand_in.input.size if is_sized else statistics.accurate_input_size(data.train)
-    images = _seconds(stand_in) * speed * _DINOV2_PIXELS_A_SECOND / math.prod(size)
+    work, given = _seconds(stand_in) * speed, stand_in.input.output_size
+    given = earlier["input"]["output_size"] if earlier and given == "auto" else given
+    size = statistics.accurate_input_size(data.train) if given == "auto" else given
     if len(allowed) > 1:
-        allowed = [each for each in allowed if each.has_dinov2 == (images >= _LEAST_IMAGES)]
-        reasons.append(_on_the_backbone(images))
+        fault = _against_dinov2(data.train, size, work)
+        allowed = [each for each in allowed if each.has_dinov2 != bool(fault)]
+        reasons.append(fault or "DINOv2 is the most accurate backbone, and there is time for it")
     (candidate,) = allowed
-    if earlier:
-        own = recipes.nested("input.output_size", earlier["input"]["output_size"])
-    elif images >= _LEAST_IMAGES:
-        own = recipes.nested("input.output_size", list(size))
-    params = settings.from_tree(candidate.under(own, asked), recipes.AUTO)
-    is_sized = params.input.output_size != "auto"
-    size = params.input.size if is_sized else statistics.input_size(data.train)
+    if given == "auto":
+        size = _affordable(data.train, size, work * _PIXELS_A_SECOND[candidate.has_dinov2])
     small = np.percentile(statistics.object_sides(data.train, size), 10)
-    reasons.append(f"at that size, nine in ten objects are at least {small:.0f} pixels across")
+    reasons.append(f"at this size nine in ten objects are {small:.0f} pixels across or more")
+    tree = candidate.under(stand_in.asked or {}, recipes.nested("input.output_size", list(size)))
+    params = settings.from_tree(tree, recipes.AUTO)
     return Choice(params, candidate.recipe, reasons)
+
+
+def _against_dinov2(train: Split, size: Size, work: float) -> str | None:
+    """Why a ResNet will do better, if it will. `work` is in seconds of two cores with AVX2."""
+    if (usual := np.median(statistics.object_sides(train, size))) < _LEAST_FOR_PATCHES:
+        return f"objects of {usual:.0f} pixels are too small for DINOv2's patches"
+    if work * _PIXELS_A_SECOND[True] / math.prod(size) < _ample_images(train):
+        return "a ResNet learns more than DINOv2 in this time"
+    return None
+
+
+def _affordable(train: Split, accurate: Size, pixels: float) -> Size:
+    """The input size for a run that has time for so many pixels."""
+    if pixels / math.prod(accurate) >= _ample_images(train):
+        return accurate
+    usual = statistics.input_size(train)
+    for_objects = _LARGE_OBJECT / np.percentile(statistics.object_sides(train, usual), 2)
+    scale = min(max(math.sqrt(pixels / _AMPLE_IMAGES / math.prod(usual)), for_objects), 1)
+    height, width = (max(round(side * scale / 32), 2) * 32 for side in usual)
+    return height, width
+
+
+def _ample_images(train: Split) -> int:
+    """Until a run sees so many, it gains more from steps than from a larger model or input."""
+    return min(_AMPLE_EPOCHS * len(train.records), _AMPLE_IMAGES)
 
 
 def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], list[str]]:
@@ -119,9 +144,3 @@ def _seconds(params: Params) -> float:
         return math.inf
     amount, unit = durations.parse(length)
     return 60 * amount if unit == "minute" else math.inf
-
-
-def _on_the_backbone(images: float) -> str:
-    if images >= _LEAST_IMAGES:
-        return "DINOv2 is the more accurate backbone, and there is time for it"
-    return f"DINOv2 would see only about {round(images, -1):.0f} images in that time, too few"

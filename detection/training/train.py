@@ -73,7 +73,8 @@ def train(
         choice = trial = None
         if params.asked is not None and labelled:
             speed = team.broadcast(hardware.speed(params, team.size))
-            choice = auto_recipe.choose(params, labelled, speed, state and state.values["params"])
+            earlier = state.values["params"] if state else None
+            choice = auto_recipe.choose(params, labelled, speed, earlier)
             params = choice.params
         # A user's code and the stages of unfreezing may need the length before the first step.
         if state or hooks or recipes.class_settings(params.as_dict()) or params.train.unfreeze:

@@ -58,9 +58,20 @@ def test_masks_are_learnt_where_the_labels_outline_the_objects(train, val, kind)
     assert chosen(train=labelled(outline=train), val=labelled(outline=val)).params.type == kind
 
 
-@pytest.mark.parametrize(("side", "size"), [(200, (288, 384)), (24, (384, 512)), (8, (544, 736))])
+@pytest.mark.parametrize(("side", "size"), [(200, (288, 384)), (64, (384, 512)), (8, (544, 736))])
 def test_the_input_grows_as_the_objects_shrink(side, size):
     assert chosen(train=labelled(side)).params.input.size == size
+
+
+def test_objects_that_stay_small_get_a_resnet():
+    choice = chosen(train=labelled(side=16, size=(256, 256)))
+    assert (choice.recipe, choice.params.input.size) == ("retinanet.yaml", (256, 256))
+    assert "objects of 16 pixels are too small" in choice.reasons[1]
+
+
+@pytest.mark.parametrize(("side", "size"), [(400, (64, 96)), (128, (192, 256)), (60, (288, 384))])
+def test_a_short_run_shrinks_the_input_as_far_as_the_objects_stay_large(side, size):
+    assert chosen("train.total_steps=0.17 minutes", train=labelled(side)).params.input.size == size
 
 
 @pytest.mark.parametrize(
