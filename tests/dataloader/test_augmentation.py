@@ -12,6 +12,7 @@ from dataloader.pipeline import Pipeline
 from dataloader.scenes import Scene
 from tests.builders import resolved, write_coco
 
+ONLY_FLIPS = "input={aug_mosaic: 0, aug_scale_min: 1, aug_scale_max: 1}"
 CHANGES = {
     "flips and turns": "aug_rand_vflip: true, aug_rand_quarter_turns: true",
     "large-scale jitter": "aug_scale_min: 0.3, aug_scale_max: 2",
@@ -37,9 +38,8 @@ COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)])
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_labels_lie_on_their_objects(change):
-    settings = resolved(
-        "mask_rcnn.yaml", f"input={{{CHANGES[change]}, output_size: [240, 280]}}"
-    ).input
+    own = f"input={{{CHANGES[change]}, output_size: [240, 280]}}"
+    settings = resolved("mask_rcnn.yaml", ONLY_FLIPS, own).input
     overlaps = []
     for seed in range(40):
         rng = np.random.default_rng(seed)
@@ -72,7 +72,7 @@ def test_labels_lie_on_their_objects(change):
 @pytest.mark.parametrize(("limit", "objects"), [(4, 4), (3, 1)])
 def test_a_mosaic_is_passed_over_rather_than_lose_objects(limit, objects):
     change = f"input={{aug_mosaic: 1, max_num_instances: {limit}}}"
-    settings, rng = resolved("mask_rcnn.yaml", change).input, np.random.default_rng(0)
+    settings, rng = resolved("mask_rcnn.yaml", ONLY_FLIPS, change).input, np.random.default_rng(0)
     scene = replace(one_object(rng, 1), image=np.zeros((9, 9, 3), np.uint8))
     filled = replace(scene, fields={"boxes": np.float32([[0, 0, 9, 9]])})  # no crop can miss it
     assert len(augment(filled, settings, rng, lambda: filled).classes) == objects

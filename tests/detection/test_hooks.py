@@ -10,6 +10,7 @@ import tensorflow as tf
 import detection
 from detection import Every, InputError, TrainingError
 from detection.hooks.base import Hook
+from detection.hooks.timing import FitToTime
 from detection.hooks.triggers import Trigger
 from detection.training.progress import Progress
 from tests.builders import ToyEvaluator, journal, stored_weights, toy
@@ -59,7 +60,8 @@ def test_asking_whether_a_hook_is_due_changes_nothing(train):
 
     later = [Hook(detection.NewBest()), Hook(detection.NoGain(1)), Hook(Every("0.000001 minutes"))]
     train(*ALL_HOOKS, hooks=[ask := Ask(), *later])
-    assert ask.asked == {*built_in_hooks(), Ask, Hook}
+    # A run with hooks of its own is timed by a trial, and so never has FitToTime.
+    assert ask.asked == {*built_in_hooks(), Ask, Hook} - {FitToTime}
 
 
 def test_no_hook_holds_another_or_replaces_a_part_of_the_executor(train):
