@@ -35,7 +35,8 @@ def workplace(trained, shapes, tmp_path, monkeypatch):
     with video.writing(tmp_path / "clip.mp4", 10) as add:
         add(np.asarray(photo))
     tiny = recipes.read({}, [*small_overrides("retinanet.yaml"), "train.total_steps=4"])
-    (tmp_path / "retinanet.yaml").write_text(yaml.safe_dump(tiny | {"extends": "retinanet.yaml"}))
+    for recipe in ("retinanet.yaml", recipes.AUTO):
+        (tmp_path / recipe).write_text(yaml.safe_dump(tiny | {"extends": recipe}))
     return tmp_path
 
 
