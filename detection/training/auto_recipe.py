@@ -16,6 +16,7 @@ from dataloader import masks, statistics
 from dataloader.records import Split
 from detection import settings
 from detection.data.splits import Splits
+from modeling.architecture.backbone import backbone_class
 from modeling.weights import pretrained, published
 
 Size = tuple[int, int]
@@ -68,6 +69,8 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     (candidate,) = allowed
     if given == "auto":
         size = _affordable(data.train, size, work * _PIXELS_A_SECOND[candidate.has_dinov2])
+        divisor = backbone_class(stand_in).size_divisor
+        size = size[0] + -size[0] % divisor, size[1] + -size[1] % divisor
     small = np.percentile(statistics.object_sides(data.train, size), 10)
     reasons.append(f"at this size nine in ten objects are {small:.0f} pixels across or more")
     tree = candidate.under(stand_in.asked or {}, recipes.nested("input.output_size", list(size)))
@@ -110,7 +113,7 @@ def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], l
     elif path == "imagenet":
         return allowed, reasons
     elif stored := path and published.find(path, pretrained.ADVICE):
-        fixed, reason = _model_of(stored.settings()), "the starting weights are of that model"
+        fixed, reason = _model_of(stored.settings()), "the starting weights set the backbone"
     else:
         backbone = "dinov2" if "dinov2" in path.lower() else "resnet"
         fixed = recipes.nested("architecture.backbone", backbone)
@@ -120,7 +123,12 @@ def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], l
 
 
 def _model_of(tree: Tree) -> Tree:
-    return {"type": tree["type"], "architecture": {"backbone": tree["architecture"]["backbone"]}}
+    """The settings that name a model and its backbone. Another kind of model lends its backbone."""
+    backbone = tree.get("architecture", {}).get("backbone", "resnet")
+    is_candidate = any(each.type == tree["type"] for each in candidates.CANDIDATES)
+    return {"architecture": {"backbone": backbone}} | (
+        {"type": tree["type"]} if is_candidate else {}
+    )
 
 
 def _has_outlines(split: Split) -> bool:

@@ -99,6 +99,21 @@ def test_a_model_that_is_fine_tuned_keeps_its_architecture(trained):
     assert chosen(f"train.checkpoint.path={trained.model_dir}").recipe == "retinanet.yaml"
 
 
+@pytest.mark.slow
+@pytest.mark.hub
+def test_a_detr_lends_its_backbone():
+    assert chosen("train.checkpoint.path=hf://facebook/detr-resnet-50").recipe == "retinanet.yaml"
+
+
+class Coarse(detection.Backbone):
+    size_divisor = 128
+
+
+def test_the_size_suits_a_users_backbone():
+    choice = chosen(f"architecture.backbone={__name__}:Coarse", train=labelled(side=200))
+    assert choice.params.input.size == (384, 384)
+
+
 def test_a_resumed_run_keeps_its_model_on_a_faster_machine():
     earlier = detection.load_params("retinanet.yaml", ["input.output_size=[64,96]"]).as_dict()
     choice = chosen("train.total_steps=2 minutes", speed=30, earlier=earlier)
