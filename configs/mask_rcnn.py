@@ -24,7 +24,7 @@ class MaskInput(Input):
 class MaskArchitecture(Architecture):
     min_level: Level | Auto = _with_default(Architecture, "min_level", 2)
     max_level: Level | Auto = _with_default(Architecture, "max_level", 6)
-    include_mask: bool = setting(True, "Predict masks; false gives Faster R-CNN.")
+    include_mask: bool = setting(True, "Predict masks; false gives Faster R-CNN, judged by box AP.")
     mask_target_size: Count = setting(28, "The side of a predicted mask, which must be even.")
 
     @model_validator(mode="after")
@@ -140,6 +140,15 @@ class MaskRCNNParams(Params):
     frcnn_box_loss: BoxLoss = BoxLoss()
     mask_loss: MaskLoss = MaskLoss()
     postprocess: MaskPostprocess = MaskPostprocess()
+
+    @model_validator(mode="after")
+    def _judged_by_boxes_without_masks(self) -> Self:
+        """mask_rcnn.yaml keeps the best model by `mask_AP`, which Faster R-CNN does not have."""
+        criteria = self.eval.keep_best
+        if self.architecture.include_mask or [each.metric for each in criteria] != ["mask_AP"]:
+            return self
+        by_boxes = {"keep_best": (criteria[0].replace({"metric": "AP"}),)}
+        return self.model_copy(update={"eval": self.eval.model_copy(update=by_boxes)})
 
     @property
     def mask_crop_size(self) -> int | None:

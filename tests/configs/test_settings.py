@@ -138,3 +138,9 @@ def test_a_users_model_brings_its_own_settings():
     assert isinstance(params, detection.Params)
     with pytest.raises(InputError, match=r"Did you mean toy\.width"):
         load_params("retinanet.yaml", ["type=tests.builders:Toy", "toy.widht=9"])
+
+
+@pytest.mark.parametrize("recipe", ["mask_rcnn.yaml", "faster_rcnn.yaml", "auto"])
+def test_without_its_mask_head_a_mask_rcnn_is_judged_by_its_boxes(recipe):
+    params = load_params(recipe, ["architecture.include_mask=false"])
+    assert [each.metric for each in params.eval.keep_best] == ["AP"]
