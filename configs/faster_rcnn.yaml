@@ -3,6 +3,3 @@ extends: mask_rcnn.yaml
 
 architecture:
   include_mask: false
-eval:
-  keep_best:
-    - metric: AP
