@@ -61,8 +61,7 @@ def from_data(params: Params, train: Split) -> Values:
         return found[key]
 
     divisor, levels = backbone.size_divisor, backbone.levels()
-    size = [math.ceil(side / divisor) * divisor for side in statistics.input_size(train)]
-    size = choose("input.output_size", size)
+    size = choose("input.output_size", backbone.fitting_size(statistics.input_size(train)))
     if any(side % divisor for side in size):
         fault = f"input.output_size is {list(size)}, but the backbone needs multiples of {divisor}"
         raise InputError(f"{fault}. Change it, or set it to auto.")

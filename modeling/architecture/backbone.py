@@ -1,6 +1,7 @@
 """What the rest of the project knows of a backbone, and how it finds the one in the settings."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -70,6 +71,12 @@ class Backbone(tf_keras.layers.Layer):
     def levels(cls) -> list[int]:
         """The pyramid levels of its features. Level k has a stride of 2^k pixels."""
         return [stride.bit_length() - 1 for stride in cls.strides]
+
+    @classmethod
+    def fitting_size(cls, size: Sequence[int]) -> tuple[int, int]:
+        """The smallest height and width that it takes and that are no less than these."""
+        height, width = (side + -side % cls.size_divisor for side in size)
+        return height, width
 
     @classmethod
     def is_pretrained(cls, name: str) -> bool:
