@@ -40,6 +40,9 @@ class Choice:
         zooms = given.aug_scale_min < given.aug_scale_max
         used = {"flips": given.aug_rand_hflip, "zooms": zooms, "mosaics": given.aug_mosaic}
         augmentation = ", ".join(name for name, on in used.items() if on) or "no augmentation"
+        if (ending := self.params.input.aug_plain_ending) and (zooms or given.aug_mosaic):
+            ending = f"{ending} steps" if isinstance(ending, int) else ending
+            augmentation += f" (no zooms or mosaics in the last {ending})"
         length = train.total_steps
         if isinstance(length, int):
             length = f"{length} steps ({length / train.steps_per_epoch:.3g} epochs)"
@@ -69,8 +72,7 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     (candidate,) = allowed
     if given == "auto":
         size = _affordable(data.train, size, work * _PIXELS_A_SECOND[candidate.has_dinov2])
-        divisor = backbone_class(stand_in).size_divisor
-        size = size[0] + -size[0] % divisor, size[1] + -size[1] % divisor
+        size = backbone_class(stand_in).fitting_size(size)
     small = np.percentile(statistics.object_sides(data.train, size), 10)
     reasons.append(f"at this size nine in ten objects are {small:.0f} pixels across or more")
     tree = candidate.under(stand_in.asked or {}, recipes.nested("input.output_size", list(size)))
@@ -115,9 +117,10 @@ def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], l
     elif stored := path and published.find(path, pretrained.ADVICE):
         fixed, reason = _model_of(stored.settings()), "the starting weights set the backbone"
     else:
-        backbone = "dinov2" if "dinov2" in path.lower() else "resnet"
+        is_dinov2 = published.config_beside(path, pretrained.ADVICE).get("model_type") == "dinov2"
+        backbone = "dinov2" if is_dinov2 else "resnet"
         fixed = recipes.nested("architecture.backbone", backbone)
-        reason = f"train.checkpoint.path suggests the {backbone} backbone"
+        reason = f"train.checkpoint.path holds {'a' if is_dinov2 else 'no'} DINOv2"
     fitting = [each for each in candidates.allowed_by(fixed) if each in allowed]
     return (fitting, [reason]) if fitting else (allowed, reasons)
 
@@ -125,10 +128,10 @@ def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], l
 def _model_of(tree: Tree) -> Tree:
     """The settings that name a model and its backbone. Another kind of model lends its backbone."""
     backbone = tree.get("architecture", {}).get("backbone", "resnet")
-    is_candidate = any(each.type == tree["type"] for each in candidates.CANDIDATES)
-    return {"architecture": {"backbone": backbone}} | (
-        {"type": tree["type"]} if is_candidate else {}
-    )
+    named = recipes.nested("architecture.backbone", backbone)
+    if any(each.type == tree["type"] for each in candidates.CANDIDATES):
+        named["type"] = tree["type"]
+    return named
 
 
 def _has_outlines(split: Split) -> bool:

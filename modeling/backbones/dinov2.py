@@ -5,10 +5,8 @@ joins the outputs of four of its blocks, and level 5 pools that. A patch is too 
 small object, so the levels 2 and 3 come from a few new convolutions on the image itself.
 """
 
-import json
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -21,8 +19,9 @@ from modeling.architecture.backbone import Backbone
 from modeling.architecture.transformer import LayerNorm
 from modeling.architecture.vision_transformer import EPSILON, Block, Embedding, Windows
 from modeling.metrics.evaluator import Arrays
-from modeling.weights import hub, pretrained
+from modeling.weights import pretrained
 from modeling.weights.detr_config import require
+from modeling.weights.published import config_beside
 from modeling.weights.pytorch_names import NORM_NAMES, channels_last
 
 PATCH_SIZE, _STRIDE, _STORED_SIDE = 14, 16, 37
@@ -37,7 +36,6 @@ _IN_CONFIG = {  # our settings, as the config.json of `transformers` calls them
 }
 _ONLY = {"model_type": "dinov2", "patch_size": PATCH_SIZE, "image_size": PATCH_SIZE * _STORED_SIDE}
 _ONLY |= {"hidden_act": "gelu", "use_swiglu_ffn": False, "mlp_ratio": 4, "layer_norm_eps": EPSILON}
-_MALFORMED = ValueError, KeyError, AttributeError
 _LAYERS = {  # from the names of `transformers` to ours; each is applied in turn
     r"^embeddings\.cls_token": "embedding.class_token",
     r"^embeddings\.position_embeddings": "embedding.positions",
@@ -170,13 +168,9 @@ def _sizes(params: Params) -> dict[str, int]:
 
 def _published_sizes(origin: str) -> dict[str, int] | None:
     """The settings that the config.json beside the weights gives, if there is one."""
-    origin, path = _SMALL if origin == "imagenet" else origin, None
-    if origin.startswith(hub.PREFIX):
-        path = hub.find(origin, "config.json", pretrained.ADVICE)
-    elif origin:
-        path = (Path(origin).parent if Path(origin).is_file() else Path(origin)) / "config.json"
-    if not path or not path.is_file():
+    origin = _SMALL if origin == "imagenet" else origin
+    if not (config := config_beside(origin, pretrained.ADVICE)):
         return None
-    with blaming(path, "Give a Dinov2Model as `transformers` saves it.", *_MALFORMED):
-        require(config := json.loads(path.read_bytes()), _ONLY, origin)
+    require(config, _ONLY, origin)
+    with blaming(origin, "Give a Dinov2Model as `transformers` saves it.", KeyError):
         return {key: config[theirs] for key, theirs in _IN_CONFIG.items()}

@@ -104,6 +104,18 @@ def find(origin: str | os.PathLike[str], advice: str = "") -> ModelFolder | None
     return PublishedDetr(path.parent, manifest, origin, config)
 
 
+def config_beside(origin: str, advice: str = "") -> dict[str, Any]:
+    """The config.json of the weights on the hub, in a folder or in a file; empty without one."""
+    if origin.startswith(hub.PREFIX):
+        path = hub.find(origin, _CONFIG, advice)
+    else:
+        path = (Path(origin).parent if Path(origin).is_file() else Path(origin)) / _CONFIG
+    if not (origin and path and path.is_file()):
+        return {}
+    with blaming(path, "Give a model as `transformers` saves it.", ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+
+
 def require(origin: str | os.PathLike[str]) -> ModelFolder:
     if found := find(origin):
         return found

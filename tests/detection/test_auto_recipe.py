@@ -99,6 +99,16 @@ def test_a_model_that_is_fine_tuned_keeps_its_architecture(trained):
     assert chosen(f"train.checkpoint.path={trained.model_dir}").recipe == "retinanet.yaml"
 
 
+@pytest.mark.parametrize(
+    ("folder", "kind", "recipe"),
+    [("weights", "dinov2", "retinanet_dinov2.yaml"), ("dinov2_rival", "resnet", "retinanet.yaml")],
+)
+def test_a_backbone_is_told_by_its_config_and_not_by_its_name(folder, kind, recipe, tmp_path):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "config.json").write_text(f'{{"model_type": "{kind}"}}')
+    assert chosen(f"train.checkpoint.path={tmp_path / folder}").recipe == recipe
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 def test_a_detr_lends_its_backbone():
