@@ -104,7 +104,8 @@ class Conv(tf_keras.layers.Layer):
     It takes [batch, height, width, channels], and returns [batch, height / stride, width / stride,
     filters]. `bias` is the initial bias, or None for none. `symmetric` pads as PyTorch does, where
     `SAME` pads unevenly at stride 2. A convolution that pyramid levels share has one of `norms` for
-    each, and its call picks one by `which_norm`. Frozen batch norm is folded into the kernel.
+    each, and its call picks one by `which_norm`. Frozen batch norm is folded into the kernel. A
+    `depthwise` convolution has one filter for each channel, which sees that channel alone.
     """
 
     def __init__(
@@ -120,13 +121,14 @@ class Conv(tf_keras.layers.Layer):
         initializer: tf_keras.initializers.Initializer | str = "glorot_uniform",
         separable: bool = False,
         symmetric: bool = False,
+        depthwise: bool = False,
     ) -> None:
         super().__init__(name=name)
         self.norms = list(norms)
         self._filters, self._size, self._stride = filters, size, stride
         self._activation, self._initial_bias = activation, bias
         self._initializer = "glorot_uniform" if separable else initializer
-        self._separable, self._symmetric = separable, symmetric
+        self._separable, self._symmetric, self._is_depthwise = separable, symmetric, depthwise
         self.by_winograd = False  # the training step turns it on where it is faster
 
     def build(self, shape: tf.TensorShape) -> None:
@@ -136,7 +138,7 @@ class Conv(tf_keras.layers.Layer):
         if self._separable:
             self.depthwise = weight("depthwise_kernel", [*window, shape[-1], 1])
             window = [1, 1]
-        shape = [*window, shape[-1], self._filters]
+        shape = [*window, 1 if self._is_depthwise else shape[-1], self._filters]
         self.kernel, self.bias = weight("kernel", shape, initializer=self._initializer), None
         if self._initial_bias is not None:
             constant = tf.constant_initializer(self._initial_bias)
@@ -152,16 +154,22 @@ class Conv(tf_keras.layers.Layer):
             x = _add(convolve(x, self.kernel), self.bias)
             x = x if norm is None else norm(x, training=True)
         else:
-            scale = norm.gamma * tf.math.rsqrt(norm.moving_variance + norm.epsilon)
-            offset = -norm.moving_mean if self.bias is None else self.bias - norm.moving_mean
+            scale, bias = self.folded_norm(which_norm)
             locations = math.prod(side or math.inf for side in x.shape[1:3]) / self._stride**2
             locations *= x.shape[0] or 1
             if locations < math.prod(self.kernel.shape[:3]):  # scale whichever is smaller
                 x = convolve(x, self.kernel) * tf.cast(scale, x.dtype)
             else:
                 x = convolve(x, self.kernel * scale)
-            x = _add(x, norm.beta + offset * scale)
+            x = _add(x, bias)
         return self._activation(x) if self._activation else x
+
+    def folded_norm(self, which_norm: int = 0) -> tuple[tf.Tensor, tf.Tensor]:
+        """The factor on each filter, and the bias, that stand for a frozen batch norm."""
+        norm = self.norms[which_norm]
+        scale = norm.gamma * tf.math.rsqrt(norm.moving_variance + norm.epsilon)
+        offset = -norm.moving_mean if self.bias is None else self.bias - norm.moving_mean
+        return scale, norm.beta + offset * scale
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor, by_winograd: bool) -> tf.Tensor:
         stride, padding = self._stride, "SAME"
@@ -169,6 +177,9 @@ class Conv(tf_keras.layers.Layer):
             return winograd.convolve(x, kernel)
         if self._symmetric and stride > 1 and self._size > 1:
             x, padding = pad(x, self._size // 2), "VALID"
+        if self._is_depthwise:
+            kernel = tf.cast(tf.reshape(kernel, [self._size, self._size, -1, 1]), x.dtype)
+            return tf.nn.depthwise_conv2d(x, kernel, [1, stride, stride, 1], padding)
         if self._separable:
             depthwise = tf.cast(self.depthwise, x.dtype)
             x, stride = tf.nn.depthwise_conv2d(x, depthwise, [1, stride, stride, 1], padding), 1
