@@ -5,7 +5,6 @@ classes and boxes. Each object is matched to one query, so there are no anchors 
 """
 
 import tensorflow as tf
-import tf_keras
 
 from configs.detr import DetrParams
 from configs.schema import Params
@@ -13,10 +12,10 @@ from modeling import losses
 from modeling.architecture import transformer
 from modeling.architecture.backbone import backbone_class, build_backbone
 from modeling.architecture.layers import Conv, Network
-from modeling.architecture.transformer import Linear
+from modeling.architecture.transformer import MLP, Linear
 from modeling.base_model import PREDICT, TRAIN, LossFn, Model, Tensors, task_of
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.ops import boxes as box_ops, hungarian
+from modeling.ops import boxes as box_ops, set_prediction
 from modeling.weights.restoration import ClassAxis
 
 _MASKED = -1e4  # the attention logit of the padding; it fits float16
@@ -36,7 +35,7 @@ class DETR(Model):
             encoder=transformer.Encoder(settings),
             decoder=transformer.Decoder(settings),
             class_head=Linear("class_head", params.num_classes),
-            box_head=_BoxHead(settings.hidden_size),
+            box_head=MLP("box_head", [settings.hidden_size, settings.hidden_size, 4]),
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
@@ -68,20 +67,22 @@ class DETR(Model):
 
         every_layer = mode != PREDICT and self.params.detr_loss.auxiliary
         queries = tf.stack(layers if every_layer else layers[-1:], axis=1)
+        boxes = tf.gather(network.box_head(queries), [1, 0, 3, 2], axis=-1)  # it puts x first
         return {
             "logits": tf.cast(network.class_head(queries), tf.float32),
-            "boxes": tf.sigmoid(tf.cast(network.box_head(queries), tf.float32)),
+            "boxes": tf.sigmoid(tf.cast(boxes, tf.float32)),
         }
 
     def build_loss_fn(self) -> LossFn:
         settings = self.params.detr_loss
+        factors = settings.class_weight, settings.l1_weight, settings.giou_weight
 
         def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
             # Each decoder layer has its own matching and loss, as if it were one more image.
             _, layers, queries, num_classes = outputs["logits"].shape
             logits = tf.reshape(outputs["logits"], [-1, queries, num_classes])
             log_scores = tf.nn.log_softmax(logits)
-            boxes = _corners(tf.reshape(outputs["boxes"], [-1, queries, 4]))
+            boxes = set_prediction.corners(tf.reshape(outputs["boxes"], [-1, queries, 4]))
             relative = labels["boxes"] / tf.tile(labels["image_size"], [1, 2])[:, None]
             truth = relative, labels["classes"], labels["valid"], labels["crowd"]
             true_boxes, classes, valid, crowd = (tf.repeat(each, layers, axis=0) for each in truth)
@@ -89,9 +90,8 @@ class DETR(Model):
             # Equation 1: the matching of least cost, [images, objects, queries].
             one_hot = tf.one_hot(classes, num_classes)
             scores = tf.matmul(one_hot, tf.exp(log_scores), transpose_b=True)
-            l1, giou = _box_losses(boxes[:, None], true_boxes[:, :, None])
-            cost = settings.l1_weight * l1 + settings.giou_weight * giou
-            owner = hungarian.match(tf.stop_gradient(cost - settings.class_weight * scores), valid)
+            cost, box_weights = -settings.class_weight * scores, factors[1:]
+            owner = set_prediction.match(cost, boxes, true_boxes, valid, box_weights)
             matched, index = owner >= 0, tf.maximum(owner, 0)
 
             # Equation 2: the Hungarian loss. Unmatched queries on a crowd are ignored.
@@ -101,13 +101,12 @@ class DETR(Model):
             weights = tf.where(matched, 1.0, tf.where(on_crowd, 0.0, settings.no_object_weight))
             weighted = tf.reduce_sum(weights * per_class, axis=1)
             cls_loss = tf.math.divide_no_nan(weighted, tf.reduce_sum(weights, axis=1))
-            l1, giou = _box_losses(boxes, tf.gather(true_boxes, index, batch_dims=1))
+            l1, giou = set_prediction.box_losses(boxes, tf.gather(true_boxes, index, batch_dims=1))
             named = {
                 "cls_loss": layers * tf.reduce_mean(cls_loss),
                 "box_loss": layers * losses.mean_per(l1, matched, matched),
                 "giou_loss": layers * losses.mean_per(giou, matched, matched),
             }
-            factors = settings.class_weight, settings.l1_weight, settings.giou_weight
             total = sum(each * loss for each, loss in zip(factors, named.values(), strict=True))
             return {"total_loss": total} | named
 
@@ -117,38 +116,19 @@ class DETR(Model):
         """Every query's likeliest class, even where "no object" is likelier still."""
         settings, size = self.params.postprocess, labels["image_size"]
         scores = tf.nn.softmax(outputs["logits"][:, -1])[..., 1:]
-        boxes = _corners(outputs["boxes"][:, -1]) * tf.tile(size, [1, 2])[:, None]
+        boxes = set_prediction.corners(outputs["boxes"][:, -1]) * tf.tile(size, [1, 2])[:, None]
         boxes = box_ops.clip(boxes, size)
         classes = tf.argmax(scores, axis=-1, output_type=tf.int32) + 1
         count = min(int(settings.max_total_size), self.params.detr.num_queries)
         scores, order = tf.math.top_k(tf.reduce_max(scores, axis=-1), count)
-        real = scores > settings.score_threshold
-        return labels, {
-            "boxes": tf.where(real[..., None], tf.gather(boxes, order, batch_dims=1), 0.0),
-            "scores": tf.where(real, scores, 0.0),
-            "classes": tf.where(real, tf.gather(classes, order, batch_dims=1), 0),
-            "num_detections": tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
-        }
+        boxes, classes = (tf.gather(each, order, batch_dims=1) for each in (boxes, classes))
+        return labels, set_prediction.detections(boxes, scores, classes, settings)
 
     def eval_metrics(self) -> CocoEvaluator:
         return CocoEvaluator(task=task_of(self))
 
     def class_layers(self) -> dict[str, ClassAxis]:
         return {"class_head": ClassAxis(background=True)}
-
-
-class _BoxHead(tf_keras.layers.Layer):
-    """The box MLP. Published weights put x before y, so its outputs are reordered."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(name="box_head")
-        self.hidden = [Linear(f"layer{index}", width, relu=True) for index in range(2)]
-        self.last = Linear("layer2", 4)
-
-    def call(self, x: tf.Tensor) -> tf.Tensor:
-        for layer in self.hidden:
-            x = layer(x)
-        return tf.gather(self.last(x), [1, 0, 3, 2], axis=-1)
 
 
 def _unpadded(features: tf.Tensor, images: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
@@ -159,14 +139,3 @@ def _unpadded(features: tf.Tensor, images: tf.Tensor, image_size: tf.Tensor) -> 
         starts = tf.cast(tf.range(count) * pixels // count, tf.float32)
         along.append(tf.cast(starts < image_size[:, axis - 1, None], tf.float32))
     return tf.expand_dims(along[0], 2) * tf.expand_dims(along[1], 1)  # as LiteRT can
-
-
-def _corners(boxes: tf.Tensor) -> tf.Tensor:
-    centre, size = tf.split(boxes, 2, axis=-1)
-    return tf.concat([centre - size / 2, centre + size / 2], axis=-1)
-
-
-def _box_losses(boxes: tf.Tensor, true_boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The L1 distance of centres and sizes, and the GIoU loss."""
-    ours, theirs = (tf.concat(box_ops.centre_and_size(each), -1) for each in (boxes, true_boxes))
-    return tf.reduce_sum(tf.abs(ours - theirs), axis=-1), losses.giou(boxes, true_boxes)

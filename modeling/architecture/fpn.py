@@ -42,12 +42,15 @@ def top_down(maps: list[tf.Tensor]) -> list[tf.Tensor]:
     """Adds to each of the maps, which run from fine to coarse, all the coarser ones."""
     sums = maps[-1:]
     for x in reversed(maps[:-1]):
-        sums.insert(0, x + _upsampled(sums[0], like=x))
+        sums.insert(0, x + upsampled(sums[0], like=x))
     return sums
 
 
-def _upsampled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Doubles the size by nearest neighbour, and crops to that of `like`, which may be odd."""
+def upsampled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Doubles the size by nearest neighbour, and crops to that of `like`, which may be odd.
+
+    XLA has no gradient for the same in `tf.image.resize`.
+    """
     _, height, width, channels = x.shape
     rows = tf.reshape(tf.concat([x, x], axis=3), [-1, height, 1, 2 * width * channels])
     x = tf.reshape(tf.concat([rows, rows], axis=2), [-1, 2 * height, 2 * width, channels])

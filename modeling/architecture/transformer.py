@@ -5,13 +5,15 @@ Tokens are [batch, tokens, channels]. Their number may be unknown until the grap
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
 from configs.detr import Transformer
-from modeling.architecture.layers import normal
+from modeling.architecture.layers import Activation, normal
 from modeling.ops import sampling
 
 _FIRST_STREAM = 100
@@ -51,7 +53,8 @@ def sine_positions(inside: tf.Tensor, channels: int) -> tf.Tensor:
 class Encoder(tf_keras.layers.Layer):
     def __init__(self, settings: Transformer) -> None:
         super().__init__(name="encoder")
-        self.blocks = [_Block(f"layer{i}", settings) for i in range(settings.num_encoder_layers)]
+        sizes = settings.hidden_size, settings.num_heads, settings.feedforward_size
+        self.blocks = [Block(f"layer{i}", *sizes) for i in range(settings.num_encoder_layers)]
 
     def call(self, x: tf.Tensor, positions: tf.Tensor, bias: _Bias, drop: Dropout) -> tf.Tensor:
         for block in self.blocks:
@@ -63,7 +66,8 @@ class Decoder(tf_keras.layers.Layer):
     def __init__(self, settings: Transformer) -> None:
         super().__init__(name="decoder")
         layers = range(settings.num_decoder_layers)
-        self.blocks = [_Block(f"layer{i}", settings, cross=True) for i in layers]
+        sizes = settings.hidden_size, settings.num_heads, settings.feedforward_size
+        self.blocks = [Block(f"layer{i}", *sizes, cross=True) for i in layers]
         self.norm = LayerNorm(name="norm")
         self._shape = settings.num_queries, settings.hidden_size
 
@@ -83,19 +87,28 @@ class Decoder(tf_keras.layers.Layer):
         return results
 
 
-class _Block(tf_keras.layers.Layer):
+class Block(tf_keras.layers.Layer):
     """Self-attention, attention to the image if `cross`, and a feed-forward network."""
 
-    def __init__(self, name: str, settings: Transformer, cross: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        hidden_size: int,
+        num_heads: int,
+        feedforward_size: int,
+        cross: bool = False,
+        activation: Activation | None = None,
+    ) -> None:
+        """Without an `activation` it has a ReLU."""
         super().__init__(name=name)
-        size = settings.hidden_size, settings.num_heads
+        size, self._activation = (hidden_size, num_heads), activation or (lambda x: x)
         self.self_attention = Attention("self_attention", *size)
         self.self_norm = LayerNorm(name="self_attention_norm")
         if cross:
             self.cross_attention = Attention("cross_attention", *size)
             self.cross_norm = LayerNorm(name="cross_attention_norm")
-        self.fc1 = Linear("fc1", settings.feedforward_size, relu=True)
-        self.fc2 = Linear("fc2", settings.hidden_size)
+        self.fc1 = Linear("fc1", feedforward_size, relu=activation is None)
+        self.fc2 = Linear("fc2", hidden_size)
         self.feedforward_norm = LayerNorm(name="feedforward_norm")
 
     def call(
@@ -106,7 +119,7 @@ class _Block(tf_keras.layers.Layer):
         x = self.self_norm(x + drop(self.self_attention(placed, placed, x, bias)))
         if image:
             x = self.cross_norm(x + drop(self.cross_attention(x + positions, *image)))
-        return self.feedforward_norm(x + drop(self.fc2(self.fc1(x))))
+        return self.feedforward_norm(x + drop(self.fc2(self._activation(self.fc1(x)))))
 
 
 class Attention(tf_keras.layers.Layer):
@@ -134,17 +147,43 @@ class Attention(tf_keras.layers.Layer):
 class Linear(tf_keras.layers.Layer):
     """Keras's `Dense` as one matrix product, which TensorFlow fuses with its bias and ReLU."""
 
-    def __init__(self, name: str, units: int, relu: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        units: int,
+        relu: bool = False,
+        kernel: str = "glorot_uniform",
+        bias: float | np.ndarray = 0.0,
+    ) -> None:
+        """`kernel` names its initializer, and `bias` is the initial value."""
         super().__init__(name=name)
         self._units, self._relu = units, relu
+        self._initial_kernel, self._initial_bias = kernel, bias
 
     def build(self, shape: tf.TensorShape) -> None:
-        self.kernel = self.add_weight("kernel", [shape[-1], self._units])
-        self.bias = self.add_weight("bias", [self._units], initializer="zeros")
+        kernel, bias = self._initial_kernel, tf.constant_initializer(self._initial_bias)
+        self.kernel = self.add_weight("kernel", [shape[-1], self._units], initializer=kernel)
+        self.bias = self.add_weight("bias", [self._units], initializer=bias)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         y = tf.nn.bias_add(tf.reshape(x, [-1, x.shape[-1]]) @ self.kernel, self.bias)
         return tf.reshape(tf.nn.relu(y) if self._relu else y, [*_sides(x)[:-1], self._units])
+
+
+class MLP(tf_keras.layers.Layer):
+    """Linear layers of these widths, with ReLUs between them."""
+
+    def __init__(self, name: str, widths: Sequence[int], starts_at_zero: bool = False) -> None:
+        super().__init__(name=name)
+        *hidden, last = widths
+        self.hidden = [Linear(f"layer{i}", width, relu=True) for i, width in enumerate(hidden)]
+        kernel = "zeros" if starts_at_zero else "glorot_uniform"
+        self.last = Linear(f"layer{len(hidden)}", last, kernel=kernel)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        for layer in self.hidden:
+            x = layer(x)
+        return self.last(x)
 
 
 class LayerNorm(tf_keras.layers.Layer):
@@ -164,6 +203,11 @@ class LayerNorm(tf_keras.layers.Layer):
         variance = tf.reduce_mean(centred * centred, axis=-1, keepdims=True)
         standardised = centred * tf.math.rsqrt(variance + self._epsilon)
         return tf.cast(standardised, x.dtype) * self.gamma + self.beta
+
+
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    """`tf.nn.gelu` uses `erfc`, which ONNX lacks. LiteRT knows this form as one operator."""
+    return 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
 
 
 def _sides(x: tf.Tensor) -> list[int | tf.Tensor]:

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_keras
 
 from modeling.architecture.layers import normal
-from modeling.architecture.transformer import Attention, LayerNorm, Linear
+from modeling.architecture.transformer import Attention, LayerNorm, Linear, gelu
 
 EPSILON = 1e-6  # of every layer norm
 
@@ -106,10 +106,5 @@ class Block(tf_keras.layers.Layer):
         _, count, channels = x.shape
         y = tf.reshape(self.norm1(x), [-1, num_windows * count, channels])
         x += self.scale1 * tf.reshape(self.attention(y, y, y, None), [-1, count, channels])
-        y = self.fc2(_gelu(self.fc1(tf.reshape(self.norm2(x), [-1, channels]))))
+        y = self.fc2(gelu(self.fc1(tf.reshape(self.norm2(x), [-1, channels]))))
         return x + self.scale2 * tf.reshape(y, [-1, count, channels])
-
-
-def _gelu(x: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.gelu` uses `erfc`, which ONNX lacks. LiteRT knows this form as one operator."""
-    return 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
