@@ -21,6 +21,24 @@ def quality_focal(logits: tf.Tensor, targets: tf.Tensor, gamma: float) -> tf.Ten
     return modulation * binary_cross_entropy(logits, targets)
 
 
+def varifocal(
+    logits: tf.Tensor, one_hot: tf.Tensor, quality: tf.Tensor, alpha: float, gamma: float
+) -> tf.Tensor:
+    """Each logit's cross-entropy against its quality q, or against 0 (Zhang et al., 2021).
+
+    A positive weighs q, and a negative alpha p^gamma.
+    """
+    targets = one_hot * quality
+    weights = targets + (1 - one_hot) * alpha * tf.sigmoid(tf.stop_gradient(logits)) ** gamma
+    return weights * binary_cross_entropy(logits, targets)
+
+
+def distillation(logits: tf.Tensor, teacher: tf.Tensor, temperature: float) -> tf.Tensor:
+    """T^2 times the KL divergence of two softened softmaxes (Hinton et al., 2015)."""
+    ours, theirs = (tf.nn.log_softmax(each / temperature) for each in (logits, teacher))
+    return temperature**2 * tf.reduce_sum(tf.exp(theirs) * (theirs - ours), axis=-1)
+
+
 def binary_cross_entropy(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     """The sigmoid cross-entropy per logit, for targets of the same shape from 0 to 1."""
     return tf.nn.softplus(logits) - targets * logits
