@@ -23,8 +23,10 @@ IN_COCO = {
     "tvmonitor": "tv",
 }
 RESNET_50 = "resnet.resnet_depth=50"
+UNTRAINED = "detr.yaml", "train.learning_rate.init_learning_rate=0", "train.total_steps=1"
 RUNS = {
-    "detr_start": ("detr.yaml", "train.learning_rate.init_learning_rate=0", "train.total_steps=1"),
+    "detr_start": UNTRAINED,
+    "detr_start_renamed": UNTRAINED,  # its classes get meaningless names
     "detr": ("detr.yaml",),
     "detr_full": ("detr.yaml", "train.total_steps=6 epochs"),
     "retinanet": ("retinanet.yaml",),
@@ -48,13 +50,15 @@ def main() -> None:
     logging.getLogger("detection").setLevel(logging.ERROR)
 
     (whole,) = datasets.read(args.labels, args.images).splits.values()
-    classes = json.dumps({"input": {"classes": {n: IN_COCO.get(n, n) for n in whole.category_ids}}})
+    known = {name: IN_COCO.get(name, name) for name in whole.category_ids}
+    unknown = {name: f"class {id_}" for name, id_ in whole.category_ids.items()}
     print("| run | seconds | steps | AP | AP50 |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         data = tuning_sets.write(tuning_sets.hold_out(whole, 5), Path(scratch, "data"))
         for name in args.runs:
             recipe, *own = RUNS[name]
             length = f"train.total_steps={args.minutes:g} minutes"
+            classes = json.dumps({"input": {"classes": unknown if "renamed" in name else known}})
             shared = [classes, "eval={every: 0, at_start: false}", length]
             params = detection.load_params(recipe, shared + own)
             got = detection.train(params, data, Path(scratch, name), images=args.images).metrics

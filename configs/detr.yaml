@@ -1,5 +1,5 @@
 # DETR for fine-tuning on photographs, from weights trained on COCO.
-# A class with a COCO name keeps its trained weights; input.classes maps other names to COCO's.
+# A class with a COCO name keeps its trained weights; any other starts from the nearest ones.
 type: detr
 enable_summary: true
 
@@ -21,6 +21,7 @@ train:
   total_steps: 6 epochs
   checkpoint:
     path: hf://facebook/detr-resnet-50@1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b
+    start_classes: auto
   # On a GPU, backbone/(stem/|stage1/|.*/norm/) trains the backbone too, at a tenth of the rate.
   frozen_variable_prefix: backbone/
   l2_weight_decay: 0

@@ -16,7 +16,7 @@ _KEY = r"[A-Za-z_][\w.]*\s*"
 SHIPPED = Path(__file__).parent
 AUTO = "auto"  # stands for the shipped recipe that will be picked once the data has been read
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
-_WHOLE_VALUES = {"classes", "more_val", "backbone_options"}
+_WHOLE_VALUES = {"classes", "more_val", "backbone_options", "start_classes"}
 
 
 def shipped_recipes() -> list[str]:

@@ -323,6 +323,10 @@ class Params(Section):
         """Whether steps go through XLA, which needs every shape to be known."""
         return self.enable_xla is True or self.strategy_type == "tpu"
 
+    def inherited_settings(self) -> list[str]:
+        """The keys that, if left at their defaults, follow a starting model of the same type."""
+        return []
+
     def object_limits(self) -> dict[str, str]:
         """The settings that cap the objects of one image, and what to do if they are too low."""
         keys = "input.max_num_instances", "postprocess.max_total_size"

@@ -1,8 +1,8 @@
 """The `train` and `eval` settings: what the executor and its hooks follow."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from configs import durations
 from configs.durations import Duration
@@ -103,6 +103,11 @@ class Checkpoint(Section):
     )
     prefix: str = setting("", "A prefix to strip from our variable names before matching them.")
     skip_checkpoint_variables: Regex | None = setting("", "A regex for variables not to restore.")
+    start_classes: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] | Auto = setting(
+        {},
+        "For each new class, the starting model's classes whose mean weights it starts from; "
+        "`auto` finds those that fire on its objects.",
+    )
     allow_partial_backbone: bool = setting(
         False, "Accept the weights of a deeper or shallower backbone, and restore what matches."
     )

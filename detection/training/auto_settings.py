@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from configs.errors import InputError
+from configs.legacy import Tree
 from configs.messages import log
 from configs.schema import Params
-from configs.task import ImageSpec
 from dataloader import statistics
 from dataloader.checks import dataset_warnings, problems
 from dataloader.records import Split
@@ -19,6 +19,7 @@ from modeling.weights import pretrained, published
 Values = dict[str, Any]
 # What the shapes and the meaning of trained weights depend on, besides the backbone's settings.
 _WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
+_NORMALIZATION = "pixel_mean", "pixel_std"
 
 
 def fill(params: Params, found: Values) -> Params:
@@ -27,29 +28,43 @@ def fill(params: Params, found: Values) -> Params:
     return params.replace({key: value for key, value in found.items() if now[key] == "auto"})
 
 
-def from_earlier_run(params: Params, earlier: dict[str, Any]) -> Values:
+def from_earlier_run(params: Params, start: Tree) -> Values:
     """A resumed run keeps the values that it got when it began."""
-    return _pick(earlier, (*_WEIGHT_KEYS, *_backbone_keys(params), "input.output_size"))
+    kept = _pick(start, (*_WEIGHT_KEYS, *_backbone_keys(params), "input.output_size"))
+    found = start["train"]["checkpoint"].get("start_classes", {})
+    return kept | {"train.checkpoint.start_classes": found}
 
 
-def from_start_weights(params: Params) -> Values:
-    """A model that is fine-tuned keeps its pyramid, its anchors and its backbone's variant."""
+def start_settings(params: Params) -> Tree:
+    """The settings of the model that the run starts from. Mere weights have none."""
     path = params.train.checkpoint.path
-    if not path or path == "imagenet" or not (stored := published.find(path, pretrained.ADVICE)):
-        return {}
-    earlier = stored.settings()
-    needed = _pick(earlier, _backbone_keys(params))
+    stored = path and path != "imagenet" and published.find(path, pretrained.ADVICE)
+    return stored.settings() if stored else {}
+
+
+def from_start_weights(params: Params, start: Tree) -> Values:
+    """A model that is fine-tuned keeps its pyramid, its anchors and its backbone's variant."""
+    needed, path = _pick(start, _backbone_keys(params)), params.train.checkpoint.path
     for key, value in needed.items():
         if value != "auto" and params.flattened()[key] not in ("auto", value):
             raise InputError(f"The weights of {path} need {key}: {value}. Set it so, or to auto.")
-    return needed | (_pick(earlier, _WEIGHT_KEYS) if params.type == earlier["type"] else {})
+    return needed | (_pick(start, _WEIGHT_KEYS) if params.type == start.get("type") else {})
 
 
-def normalization(params: Params) -> Values:
-    """The backbone's own mean and deviation, where the settings are left at their defaults."""
-    own, given = backbone_class(params), params.architecture
-    keys = [k for k in ("pixel_mean", "pixel_std") if getattr(given, k) == getattr(ImageSpec, k)]
-    return {f"architecture.{key}": getattr(own, key) for key in keys}
+def inherited(params: Params, start: Tree) -> Values:
+    """What the backbone and the starting model assume, for settings left at their defaults."""
+    backbone = backbone_class(params)
+    values: Values = {f"architecture.{key}": getattr(backbone, key) for key in _NORMALIZATION}
+    if start.get("architecture", {}).get("backbone", "resnet") == params.architecture.backbone:
+        values |= _pick(start, (*values, "architecture.backbone_options"))
+    if start.get("type") == params.type:
+        values |= _pick(start, (*params.inherited_settings(),))
+
+    def is_default(section_name: str, name: str) -> bool:
+        section = getattr(params, section_name)
+        return bool(getattr(section, name) == type(section).model_fields[name].default)
+
+    return {key: value for key, value in values.items() if is_default(*key.split("."))}
 
 
 def from_data(params: Params, train: Split) -> Values:

@@ -13,7 +13,7 @@ from detection.devices import hardware
 from detection.devices.team import Team
 from detection.storage import resuming
 from detection.storage.checkpoints import State
-from detection.training import auto_settings as auto, lengths
+from detection.training import auto_settings as auto, lengths, start_classes
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ def resolve(
     """
     earlier, asked_length = resumed.values["params"] if resumed else None, params.train.total_steps
     # 1. The resumed run or the starting weights, and then the backbone.
-    kept = auto.from_earlier_run(params, earlier) if earlier else auto.from_start_weights(params)
-    params = auto.fill(params, kept).replace(auto.normalization(params))
+    start = earlier or auto.start_settings(params)
+    keep = auto.from_earlier_run if earlier else auto.from_start_weights
+    params = auto.fill(params, keep(params, start)).replace(auto.inherited(params, start))
     # 2. The data.
     if labelled:
         params = params.replace({"input.classes": labelled.classes})
@@ -52,6 +53,10 @@ def resolve(
     strategy = team.strategy or hardware.build_strategy(params)
     earlier_batch = earlier["train"]["batch_size"] if earlier else None
     params = hardware.with_batches(params, strategy.num_replicas_in_sync, earlier_batch)
+    if params.train.checkpoint.start_classes == "auto":  # it runs a model, so devices come first
+        train = labelled.train if labelled and team.is_chief else None
+        found = start_classes.find(params, start, train) if train else {}
+        params = params.replace({"train.checkpoint.start_classes": team.broadcast(found)})
     if team.size > 1:
         resuming.require_the_chiefs_run(params, source.fingerprint, team)
     # 4. The lengths, which count in epochs of that data and in batches for those devices.

@@ -49,6 +49,7 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
     if not settings.path:
         return Report(missing=[variable.name for variable in network.variables])
     weights = pretrained.read(params)
+    origins = _class_origins(weights, params)
     by_ending = defaultdict(list)
     for name, array in weights.arrays:
         parts = name.removesuffix(":0").split("/")
@@ -78,8 +79,7 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             sources[variable.name], array = matches[0]
             axis = next(filter(None, (class_layers.get(x.rpartition("/")[0]) for x in names)), None)
             if weights.class_names and axis and name.endswith(("/kernel", "/bias")):
-                classes = weights.class_names, params.input.class_names
-                array = _realigned(array, variable.numpy(), *classes, axis)
+                array = _realigned(array, variable.numpy(), len(weights.class_names), origins, axis)
             assignments.append((variable, _fitting(array, variable, weights.origin)))
             report.restored.append(variable.name)
 
@@ -118,20 +118,36 @@ def _fitting(array: np.ndarray, variable: tf.Variable, origin: str) -> np.ndarra
     return array.astype(variable.dtype.as_numpy_dtype)
 
 
+def _class_origins(weights: pretrained.Weights, params: Params) -> list[list[int]]:
+    """For each of our classes, the stored ones that it starts from: by default its namesake."""
+    given, old = params.train.checkpoint.start_classes, weights.class_names or []
+    given = {} if given == "auto" else given
+    new = params.input.class_names if old or given else []
+    wanted = [name for names in given.values() for name in names]
+    for names, known, owner in ((given, new, "the model"), (wanted, old, weights.origin)):
+        if unknown := [name for name in names if name not in known]:
+            fault = f"train.checkpoint.start_classes names {some_of(unknown)}, which {owner} lacks"
+            raise InputError(f"{fault}. Its classes are: {some_of(known, 100) or 'none'}.")
+    return [[old.index(each) for each in given.get(name, [name]) if each in old] for name in new]
+
+
 def _realigned(
-    stored: np.ndarray, fresh: np.ndarray, old: list[str], new: list[str], axis: ClassAxis
+    stored: np.ndarray, fresh: np.ndarray, count: int, origins: list[list[int]], axis: ClassAxis
 ) -> np.ndarray:
-    """`fresh`, with the stored weights of the background and of every class of the same name."""
+    """`fresh`, with the background's stored weights, and for each class the mean of its origins'.
+
+    `count` is the number of stored classes.
+    """
     first = int(axis.background)
-    groups = fresh.shape[-1] // ((first + len(new)) * axis.width)
-    if stored.shape != (*fresh.shape[:-1], groups * (first + len(old)) * axis.width):
+    groups = fresh.shape[-1] // ((first + len(origins)) * axis.width)
+    if stored.shape != (*fresh.shape[:-1], groups * (first + count) * axis.width):
         return stored  # more than the classes differs, which the check of shapes reports
-    source = stored.reshape(-1, first + len(old), axis.width)
-    result = fresh.reshape(-1, first + len(new), axis.width).copy()
+    source = stored.reshape(-1, first + count, axis.width)
+    result = fresh.reshape(-1, first + len(origins), axis.width).copy()
     result[:, :first] = source[:, :first]
-    for index, name in enumerate(new):
-        if name in old:
-            result[:, first + index] = source[:, first + old.index(name)]
+    for index, own in enumerate(origins):
+        if own:
+            result[:, first + index] = source[:, np.add(first, own)].mean(axis=1)
     return result.reshape(fresh.shape)
 
 
