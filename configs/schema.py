@@ -238,7 +238,8 @@ class Params(Section):
     """Every setting of a run, validated and frozen. A model's own settings extend it."""
 
     type: str = setting(
-        "retinanet", "The model: retinanet, mask_rcnn, detr, `module:Class` or `file.py:Class`."
+        "retinanet",
+        "The model: retinanet, mask_rcnn, detr, dfine, `module:Class` or `file.py:Class`.",
     )
     seed: Annotated[Natural, Field(lt=2**32)] = setting(
         0, "The seed of the initial weights, the data order and the augmentation."

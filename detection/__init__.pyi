@@ -35,6 +35,7 @@ from modeling.architecture.necks import build_neck as build_neck
 from modeling.base_model import LossFn as LossFn, Model as Model, Tensors as Tensors
 from modeling.detections import Detections as Detections
 from modeling.detr import DETR as DETR
+from modeling.dfine import DFINE as DFINE
 from modeling.mask_rcnn import MaskRCNN as MaskRCNN
 from modeling.metrics.coco_evaluator import CocoEvaluator as CocoEvaluator
 from modeling.metrics.evaluator import Arrays as Arrays, Evaluator as Evaluator

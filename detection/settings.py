@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from configs import candidates, legacy, recipes, user_code, validation
 from configs.detr import DetrParams
+from configs.dfine import DFineParams
 from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
@@ -22,6 +23,7 @@ BUILT_IN: dict[str, tuple[type[Params], str]] = {
     "retinanet": (RetinaNetParams, "modeling.retinanet:RetinaNet"),
     "mask_rcnn": (MaskRCNNParams, "modeling.mask_rcnn:MaskRCNN"),
     "detr": (DetrParams, "modeling.detr:DETR"),
+    "dfine": (DFineParams, "modeling.dfine:DFINE"),
 }
 
 

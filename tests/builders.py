@@ -39,6 +39,14 @@ SMALL_HEADS = {
         "detr={num_queries: 10, hidden_size: 32, num_heads: 2, feedforward_size: 32}",
         "detr={num_encoder_layers: 1, num_decoder_layers: 2}",
     ],
+    "dfine": [
+        "architecture.backbone_options={stem_channels: [8, 8], inner_channels: [8, 8, 8, 8], "
+        "channels: [16, 16, 16, 16], num_blocks: [1, 1, 1, 1], num_layers: [1, 1, 1, 1]}",
+        "dfine_encoder={hidden_size: 16, num_heads: 2, feedforward_size: 16, fusion_size: 8}",
+        "dfine_encoder.fusion_depth=1",
+        "dfine_decoder={num_queries: 10, hidden_size: 32, num_heads: 2, feedforward_size: 32}",
+        "dfine_decoder={num_layers: 2, num_points: [2, 2], num_bins: 8, num_denoising: 4}",
+    ],
     "rcnn": [
         "rpn_head.num_filters=16",
         "frcnn_head.fc_dims=32",
@@ -71,11 +79,8 @@ SMALL_DINOV2 += ["dinov2.global_every=2"]
 
 
 def small_overrides(recipe):
-    return (
-        SMALL
-        + (SMALL_DINOV2 if "dinov2" in recipe else [])
-        + SMALL_HEADS[next((k for k in ("rcnn", "detr") if k in Path(recipe).name), "retinanet")]
-    )
+    kind = next((each for each in SMALL_HEADS if each in Path(recipe).name), "retinanet")
+    return SMALL + (SMALL_DINOV2 if "dinov2" in recipe else []) + SMALL_HEADS[kind]
 
 
 def small(recipe, *overrides):

@@ -24,7 +24,7 @@ _SETTING_FLAGS = {
 }
 _RECIPE = "auto, a YAML file, or a shipped recipe such as retinanet.yaml"
 _DATA = "a data set's folder or annotation file"
-_MODEL = "a run's folder, its model/ folder, or a DETR as hf://OWNER/NAME"
+_MODEL = "a run's folder, its model/ folder, or a DETR or D-FINE as hf://OWNER/NAME"
 
 
 class _Once(argparse.Action):

@@ -62,7 +62,7 @@ class Predictor(Detector):
 
 
 def load(path: str | os.PathLike[str], trust: bool = False) -> Predictor:
-    """Opens a run's folder, the `model/` folder of one, or a published DETR.
+    """Opens a run's folder, the `model/` folder of one, or a published DETR or D-FINE.
 
     A model with classes of a user's own runs that user's code, which takes `trust=True`.
     """

@@ -22,7 +22,7 @@ from modeling.metrics.evaluator import Arrays
 from modeling.weights import pretrained
 from modeling.weights.detr_config import require
 from modeling.weights.published import config_beside
-from modeling.weights.pytorch_names import NORM_NAMES, channels_last
+from modeling.weights.pytorch_names import renamed
 
 PATCH_SIZE, _STRIDE, _STORED_SIDE = 14, 16, 37
 # Adam moves all weights of a layer at one rate. On some 1,500 channels of unit size, the layers
@@ -46,6 +46,7 @@ _LAYERS = {  # from the names of `transformers` to ours; each is applied in turn
     r"output\.dense": "output",
     r"layer_(scale\d)\.lambda1": r"\1",
     r"mlp\.": "",
+    r"^": "backbone.",
 }
 
 
@@ -107,19 +108,10 @@ class DINOv2(Backbone):
     @classmethod
     def rename_weights(cls, arrays: Arrays) -> Arrays:
         """`encoder.layer.0.mlp.fc1.weight` is our `backbone/block0/fc1/kernel:0`."""
-        ours, is_dinov2 = {}, "encoder.layer.0.layer_scale1.lambda1" in arrays
-        for name, array in arrays.items() if is_dinov2 else ():
-            if name == "embeddings.mask_token":  # only pretraining uses it
-                continue
-            for theirs, replacement in _LAYERS.items():
-                name = re.sub(theirs, replacement, name)
-            layer, _, leaf = name.rpartition(".")
-            if "norm" in layer:
-                leaf = NORM_NAMES[leaf]
-            elif leaf == "weight":
-                leaf, array = "kernel", channels_last(array)
-            ours[f"backbone/{layer.replace('.', '/')}/{leaf}:0"] = array
-        return ours
+        if "encoder.layer.0.layer_scale1.lambda1" not in arrays:
+            return {}
+        used = {k: v for k, v in arrays.items() if k != "embeddings.mask_token"}  # for pretraining
+        return renamed(used, _LAYERS)
 
     @classmethod
     def check_weights(cls, params: Params, origin: str, is_legacy: bool) -> None:

@@ -92,14 +92,14 @@ def resize_settings(processor: Json, origin: str) -> Json:
             "reads them. If it learnt them as fractions of the padded image, they fall short.",
             origin,
         )
-    size = processor.get("size") or 800
+    size, padded = processor.get("size") or 800, {"keep_aspect_ratio": True}
     if isinstance(size, int):  # as older releases wrote it
         size = {"shortest_edge": size, "longest_edge": processor.get("max_size") or 1333}
     match {key: value for key, value in size.items() if value}:
         case {"shortest_edge": shortest, "longest_edge": longest}:
-            return {"output_size": [longest, longest], "shorter_side": shortest}
+            return {"output_size": [longest] * 2, "shorter_side": shortest} | padded
         case {"max_height": height, "max_width": width}:
-            return {"output_size": [height, width]}
+            return {"output_size": [height, width]} | padded
         case {"height": height, "width": width}:
             return {"output_size": [height, width], "keep_aspect_ratio": False}
     raise InputError(

@@ -1,55 +1,119 @@
-"""Opens a DETR from the Hugging Face hub, or from a folder like it, as a MODEL."""
+"""Opens a DETR or a D-FINE from the Hugging Face hub, or from a folder like it, as a MODEL."""
 
+import abc
+import functools
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING, ClassVar
 
 from configs import recipes
 from configs.errors import InputError, blaming, some_of
 from configs.messages import log
-from modeling.weights import detr_config, hub, model_folder, pytorch_names, weights_file
+from modeling.metrics.evaluator import Arrays
+from modeling.weights import (
+    detr_config,
+    dfine_config,
+    hub,
+    model_folder,
+    pytorch_names,
+    weights_file,
+)
+from modeling.weights.detr_config import Json
 from modeling.weights.model_folder import Manifest, ModelFolder
 
 if TYPE_CHECKING:
     from modeling.architecture.backbone import Backbone
 
 _CONFIG, _WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
-_DAMAGED = "Give a DETR as `transformers` saves it."
+_DAMAGED = "Give a model as `transformers` saves it."
 _MALFORMED = ValueError, KeyError, IndexError, TypeError, AttributeError
 _REMEDIES = {
     _PREPROCESSOR: "Save the image processor into the same folder, with its `save_pretrained`.",
     _WEIGHTS: "We read neither pytorch_model.bin nor shards: save it as one safetensors file.",
 }
-_MIN_SCORE = 0.7  # DETR's scores are high, and there is no validation data to choose a threshold
 
 
 @dataclass(frozen=True)
-class PublishedDetr(ModelFolder):
-    origin: str
-    config: dict[str, Any]
+class Published(ModelFolder, abc.ABC):
+    """A detector as `transformers` saves it."""
 
-    def settings(self) -> dict[str, Any]:
+    origin: str
+    config: Json
+
+    min_score: ClassVar[float]  # there is no validation data to choose a threshold
+    processor_defaults: ClassVar[Json] = {}
+
+    @staticmethod
+    @abc.abstractmethod
+    def check(config: Json, origin: str) -> None:
+        """Refuses a config.json that we cannot follow."""
+
+    @abc.abstractmethod
+    def _recipe(self) -> Json:
+        """The settings of the network."""
+
+    @abc.abstractmethod
+    def _renamed(self, backbone: Arrays, others: Arrays) -> Arrays:
+        """The tensors under our names, with the classes in the manifest's order."""
+
+    def settings(self) -> Json:
         path = _file(self.origin, _PREPROCESSOR)
         with blaming(path, _DAMAGED, *_MALFORMED):
-            processor = json.loads(path.read_bytes())
+            processor = self.processor_defaults | json.loads(path.read_bytes())
             resize = detr_config.resize_settings(processor, self.origin)
             normalization = detr_config.normalization(processor)
-        transformer = detr_config.transformer_settings(self.config)
-        classes, queries = list(self.manifest.category_ids), transformer["num_queries"]
         own = {
-            "input": {"classes": classes, "max_num_instances": queries} | resize,
+            "input": {"classes": list(self.manifest.category_ids)} | resize,
             "architecture": {"precision": "float32"} | normalization,
-            "detr": transformer,
-            "postprocess": {"max_total_size": queries},
         }
-        recipe = recipes.merge(recipes.read(recipes.SHIPPED / "detr.yaml"), self._backbone()[1])
-        return recipes.merge(recipe, own)
+        return recipes.merge(self._recipe(), own)
 
-    def _backbone(self) -> tuple["type[Backbone]", dict[str, Any]]:
+    def weights(self) -> Arrays:
+        backbone, others = pytorch_names.split_detector(self._arrays)
+        with blaming(self.origin, _DAMAGED, KeyError, IndexError):
+            return self._renamed(backbone, others)
+
+    @functools.cached_property
+    def _arrays(self) -> Arrays:
+        import tensorflow  # noqa: F401  With it, NumPy also knows bfloat16.
+
+        return weights_file.read(_file(self.origin, _WEIGHTS), _DAMAGED)[0]
+
+    def _class_ids(self, count: int) -> list[int]:
+        """Where each of the manifest's classes is, among the `count` that the weights have."""
+        if (stated := max(detr_config.labels(self.config)) + 1) != count:
+            raise InputError(
+                f"{self.origin}: the weights have {count} classes, and {_CONFIG} has {stated}. "
+                "Name each class in its id2label."
+            )
+        if not self.config.get("id2label"):
+            names = some_of(self.manifest.category_ids)
+            log.warning("%s has no id2label, so its classes are called %s.", self.origin, names)
+        return [*map(int, self.manifest.category_ids.values())]
+
+
+class PublishedDetr(Published):
+    min_score = 0.7
+    check = staticmethod(detr_config.check)
+
+    def _recipe(self) -> Json:
+        transformer = detr_config.transformer_settings(self.config)
+        recipe = recipes.merge(recipes.read(recipes.SHIPPED / "detr.yaml"), self._backbone()[1])
+        return recipes.merge(recipe, {"detr": transformer} | _limits(transformer["num_queries"]))
+
+    def _renamed(self, backbone: Arrays, others: Arrays) -> Arrays:
+        kind = self._backbone()[0]
+        weights = kind.rename_weights({kind.standalone_name(k): v for k, v in backbone.items()})
+        weights |= pytorch_names.of_detr(others)
+        # "No object" is their last class, and our first.
+        order = [-1, *self._class_ids(len(weights["class_head/bias:0"]) - 1)]
+        for name in ("class_head/kernel:0", "class_head/bias:0"):
+            weights[name] = weights[name][..., order]
+        return weights
+
+    def _backbone(self) -> tuple["type[Backbone]", Json]:
         from modeling.architecture.backbone import known_backbones  # it loads TensorFlow
 
         with blaming(self.path / _CONFIG, _DAMAGED, *_MALFORMED):
@@ -61,33 +125,32 @@ class PublishedDetr(ModelFolder):
                     return kind, settings
         raise InputError(f"{self.origin} has the backbone {name}, which we lack.")
 
-    def weights(self) -> dict[str, np.ndarray]:
-        backbone = self._backbone()[0]  # with TensorFlow, NumPy also knows bfloat16
-        arrays, _ = weights_file.read(_file(self.origin, _WEIGHTS), _DAMAGED)
-        with blaming(self.origin, _DAMAGED, KeyError, IndexError):
-            own = pytorch_names.backbone_of_detr(arrays).items()
-            weights = backbone.rename_weights({backbone.standalone_name(k): v for k, v in own})
-            weights |= pytorch_names.of_detr(arrays)
-            self._check_labels(len(weights["class_head/bias:0"]) - 1)
-            # "No object" is their last class, and our first.
-            order = [-1, *map(int, self.manifest.category_ids.values())]
-            for name in ("class_head/kernel:0", "class_head/bias:0"):
-                weights[name] = weights[name][..., order]
-        return weights
 
-    def _check_labels(self, count: int) -> None:
-        if (stated := max(detr_config.labels(self.config)) + 1) != count:
-            raise InputError(
-                f"{self.origin}: the weights have {count} classes, and {_CONFIG} has {stated}. "
-                "Name each class in its id2label."
-            )
-        if not self.config.get("id2label"):
-            names = some_of(self.manifest.category_ids)
-            log.warning("%s has no id2label, so its classes are called %s.", self.origin, names)
+class PublishedDFine(Published):
+    min_score = 0.5
+    processor_defaults = dfine_config.PROCESSOR_DEFAULTS
+    check = staticmethod(dfine_config.check)
+
+    def _recipe(self) -> Json:
+        with blaming(self.origin, _DAMAGED, *_MALFORMED):
+            own = dfine_config.settings(self.config, self._arrays)
+        own |= _limits(own["dfine_decoder"]["num_queries"])
+        return recipes.merge(recipes.read(recipes.SHIPPED / "dfine.yaml"), own)
+
+    def _renamed(self, backbone: Arrays, others: Arrays) -> Arrays:
+        from modeling.backbones.hgnetv2 import HGNetV2  # it loads TensorFlow
+
+        weights = HGNetV2.rename_weights(backbone) | dfine_config.weights(others)
+        order = self._class_ids(len(weights["selection/class_head/bias:0"]))
+        by_class = [name for name in weights if "class_head/" in name or "label_embedding/" in name]
+        return weights | {name: weights[name][..., order] for name in by_class}
+
+
+_READERS: dict[str, type[Published]] = {"detr": PublishedDetr, "d_fine": PublishedDFine}
 
 
 def find(origin: str | os.PathLike[str], advice: str = "") -> ModelFolder | None:
-    """A MODEL of ours, or a DETR on the hub or in a folder. `advice` ends a download's error."""
+    """A MODEL of ours, or a published detector. `advice` ends a download's error."""
     if stored := model_folder.find(origin):
         return stored
     origin = os.path.expanduser(origin)
@@ -97,14 +160,14 @@ def find(origin: str | os.PathLike[str], advice: str = "") -> ModelFolder | None
         return None
     with blaming(path, _DAMAGED, *_MALFORMED):
         config = json.loads(path.read_bytes())
-        if config.get("model_type") != "detr":
+        if not (reader := _READERS.get(str(config.get("model_type")))):
             return None
-        detr_config.check(config, origin)
-        manifest = Manifest.checked(detr_config.classes(config), min_score=_MIN_SCORE)
-    return PublishedDetr(path.parent, manifest, origin, config)
+        reader.check(config, origin)
+        manifest = Manifest.checked(detr_config.classes(config), min_score=reader.min_score)
+    return reader(path.parent, manifest, origin, config)
 
 
-def config_beside(origin: str, advice: str = "") -> dict[str, Any]:
+def config_beside(origin: str, advice: str = "") -> Json:
     """The config.json of the weights on the hub, in a folder or in a file; empty without one."""
     if origin.startswith(hub.PREFIX):
         path = hub.find(origin, _CONFIG, advice)
@@ -112,7 +175,7 @@ def config_beside(origin: str, advice: str = "") -> dict[str, Any]:
         path = (Path(origin).parent if Path(origin).is_file() else Path(origin)) / _CONFIG
     if not (origin and path and path.is_file()):
         return {}
-    with blaming(path, "Give a model as `transformers` saves it.", ValueError, TypeError):
+    with blaming(path, _DAMAGED, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
 
 
@@ -121,9 +184,9 @@ def require(origin: str | os.PathLike[str]) -> ModelFolder:
         return found
     if str(origin).startswith(hub.PREFIX):
         hub.download(str(origin), _CONFIG)  # if it is the file that is missing, this says so
-        raise InputError(f"{origin} is no DETR, the only detector that we read from the hub.")
+        raise InputError(f"{origin} is no DETR or D-FINE, the detectors that we read from the hub.")
     if Path(origin, _CONFIG).expanduser().is_file():
-        raise InputError(f"{origin} is no DETR, the only detector that we read from transformers.")
+        raise InputError(f"{origin} is no DETR or D-FINE, the two that we read from transformers.")
     fault = "holds no model" if Path(origin).exists() else "does not exist"
     raise InputError(f"{origin} {fault}. Give a run's folder, or the model/ folder in one.")
 
@@ -134,3 +197,7 @@ def _file(origin: str, name: str) -> Path:
     if not path or not path.is_file():
         raise InputError(f"{origin} has no file {name}. {_REMEDIES[name]}")
     return path
+
+
+def _limits(queries: int) -> Json:
+    return {"input": {"max_num_instances": queries}, "postprocess": {"max_total_size": queries}}

@@ -8,42 +8,54 @@ from modeling.metrics.evaluator import Arrays
 
 NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 NORM_NAMES |= {"running_mean": "moving_mean", "running_var": "moving_variance"}
-_DETR_BACKBONE = re.compile(r"model\.backbone\.(conv_encoder\.)?model\.")
-_DETR_LAYERS = {  # each is applied in turn
-    r"^model\.": "",
+_BACKBONE = re.compile(r"model\.backbone\.(conv_encoder\.)?model\.")
+TRANSFORMER_LAYERS = {  # each is applied in turn
     r"layers\.(\d+)": r"layer\1",
     r"self_attn_layer_norm": "self_attention_norm",
     r"encoder_attn_layer_norm": "cross_attention_norm",
     r"final_layer_norm": "feedforward_norm",
-    r"layernorm": "norm",
     r"self_attn": "self_attention",
     r"encoder_attn": "cross_attention",
     r"q_proj": "query",
     r"k_proj": "key",
     r"v_proj": "value",
     r"o(ut)?_proj": "output",
+}
+_DETR_LAYERS = TRANSFORMER_LAYERS | {
+    r"^model\.": "",
+    r"layernorm": "norm",
     r"mlp\.": "",
     r"class_labels_classifier": "class_head",
     r"bbox_predictor": "box_head",
-    r"\.": "/",
 }
 
 
-def backbone_of_detr(arrays: Arrays) -> Arrays:
-    """The backbone's tensors, without the detector's prefix."""
-    return {_DETR_BACKBONE.sub("", k): v for k, v in arrays.items() if _DETR_BACKBONE.match(k)}
+def split_detector(arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """The backbone's tensors, without the detector's prefix, and all the others."""
+    backbone = {_BACKBONE.sub("", k): v for k, v in arrays.items() if _BACKBONE.match(k)}
+    return backbone, {k: v for k, v in arrays.items() if not _BACKBONE.match(k)}
 
 
 def of_detr(arrays: Arrays) -> Arrays:
     """All but the backbone: `encoder.layers.0.fc1.weight` is `encoder/layer0/fc1/kernel:0`."""
-    rest = {name: each for name, each in arrays.items() if not _DETR_BACKBONE.match(name)}
-    ours = {"decoder/queries:0": rest.pop("model.query_position_embeddings.weight")}
-    for name, array in rest.items():
-        layer, _, leaf = name.rpartition(".")
-        for theirs, replacement in _DETR_LAYERS.items():
-            layer = re.sub(theirs, replacement, layer)
-        leaf = NORM_NAMES[leaf] if layer.endswith("norm") else leaf.replace("weight", "kernel")
-        ours[f"{layer}/{leaf}:0"] = channels_last(array)
+    rest = dict(arrays)
+    queries = rest.pop("model.query_position_embeddings.weight")
+    return {"decoder/queries:0": queries} | renamed(rest, _DETR_LAYERS)
+
+
+def renamed(arrays: Arrays, replacements: dict[str, str]) -> Arrays:
+    """Applies each replacement to the names in turn. Norms and kernels then get Keras's forms."""
+    ours = {}
+    for name, array in arrays.items():
+        for theirs, replacement in replacements.items():
+            name = re.sub(theirs, replacement, name)
+        layer, _, leaf = name.replace(".", "/").rpartition("/")
+        if re.search(r"norm\d?$", layer):
+            leaf = NORM_NAMES.get(leaf, leaf)
+        elif leaf == "weight":
+            leaf, array = "kernel", channels_last(array)
+        if leaf != "num_batches_tracked":
+            ours[f"{layer}/{leaf}:0"] = array
     return ours
 
 

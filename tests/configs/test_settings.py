@@ -69,7 +69,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(encoding, tmp_path):
         ("input.aug_scale_min=2", "aug_scale_min must not exceed aug_scale_max"),
         ("input.aug_plain_ending=1 minutes", "aug_plain_ending cannot be in minutes"),
         ("rpn_head.num_convs=1", "rpn_head is not a setting"),
-        ("type=yolo", "retinanet, mask_rcnn, detr, module:Class or file.py:Class"),
+        ("type=yolo", "retinanet, mask_rcnn, detr, dfine, module:Class or file.py:Class"),
         ("seed", "write KEY=VALUE"),
         ("input.classes=[a", "read as YAML"),
     ],

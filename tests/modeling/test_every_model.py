@@ -20,8 +20,10 @@ RECIPES = [
     "faster_rcnn.yaml",
     "mask_rcnn_r50_coco.yaml",
     "detr.yaml",
+    "dfine.yaml",
 ]
 FINE_TUNING = ["retinanet.yaml", "retinanet_dinov2.yaml", "mask_rcnn.yaml", "detr.yaml"]
+FINE_TUNING += ["dfine.yaml"]
 OBJECTS = [[(8, 8, 32, 36, 1), (36, 44, 60, 72, 2)], [(20, 30, 50, 54, 2)]]
 
 
@@ -72,7 +74,7 @@ def test_awkward_images_give_finite_losses_and_gradients(recipe, objects, has_po
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_odd_sizes_and_every_option_of_the_layers(recipe):
     heads = ["rpn_head", "frcnn_head", "mrcnn_head"] if "rcnn" in recipe else ["retinanet_head"]
-    heads = [] if "detr" in recipe else heads
+    heads = [] if recipe in ("detr.yaml", "dfine.yaml") else heads
     options = [f"{each}.use_separable_conv=true" for each in ("fpn", *heads)]
     options += [f"{each}.use_batch_norm=true" for each in heads if "rcnn" in recipe]
     size = ["input.output_size=[67, 93]", "architecture.max_level=7"]
