@@ -19,7 +19,7 @@ from modeling.fields.boxes import iou
 from modeling.variables import weights_of
 from modeling.weights import model_folder
 from modeling.weights.model_folder import Manifest
-from tests.builders import resolved
+from tests.builders import ROOT, resolved
 
 AP_TOLERANCES = {"float32": 0.001, "float16": 0.003, "int8": 0.02}
 
@@ -109,6 +109,15 @@ def test_detr_is_exported_with_its_shapes_that_follow_the_image(format_, shapes,
     for name, content in model_folder.files(weights, params, manifest).items():
         (tmp_path / name).write_bytes(content)
     detection.export(tmp_path, format_, tmp_path / "file", data=shapes / "val")
+    assert re.search(r"Run as \w+, (\d\d+) of \1 detections", caplog.text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", ["saved_model", "litert", "onnx"])
+def test_a_dfine_of_transformers_is_exported(format_, shapes, tmp_path, caplog):
+    folder = shutil.copytree(ROOT / "tests/stored/dfine", tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text('{"size": {"height": 64, "width": 96}}')
+    detection.export(folder, format_, tmp_path / "file", data=shapes / "val")
     assert re.search(r"Run as \w+, (\d\d+) of \1 detections", caplog.text)
 
 
