@@ -20,6 +20,7 @@ from pydantic_core import to_json
 
 import detection
 from configs.detr import DetrParams
+from configs.dfine import DFineParams
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
@@ -35,6 +36,7 @@ _SCHEMAS: dict[str, type[Params]] = {
     "RetinaNet": RetinaNetParams,
     "Mask R-CNN and Faster R-CNN": MaskRCNNParams,
     "DETR": DetrParams,
+    "D-FINE": DFineParams,
 }
 _API_OPENING = """# The Python API
 
@@ -64,7 +66,7 @@ _HEADINGS = {
     ),
     _OTHER_NAMES: (
         "See also [Writing a model](models.md) and [its checks](models.md#checking-it).",
-        "Model Tensors LossFn ClassAxis RetinaNet MaskRCNN DETR check Finding",
+        "Model Tensors LossFn ClassAxis RetinaNet MaskRCNN DETR DFINE check Finding",
     ),
     "Tasks and fields": (
         "[Writing a model](models.md#fields) has an example.",
