@@ -37,7 +37,7 @@ XLARGE = LARGE | {"encoder_hidden_dim": 384, "encoder_ffn_dim": 2048}
 XLARGE |= {"decoder_in_channels": [384] * 3, "reg_scale": 8.0}
 SHAPES = {"nano": (B0, NANO), "small": (B0, SMALL), "large": (Json(), LARGE)}
 SHAPES["xlarge"] = B5, XLARGE
-# The shape of the model in tests/stored/dfine.
+# The shape of the model in tests/modeling/tiny_dfine.
 THIN = B0 | {"stem_channels": [3, 4, 4], "stage_numb_of_layers": [1, 1, 1, 1]}
 THIN |= {"stage_in_channels": [4, 8, 8, 8], "stage_mid_channels": [4] * 4}
 THIN |= {"stage_out_channels": [8] * 4, "hidden_sizes": [8] * 4}

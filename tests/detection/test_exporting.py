@@ -115,7 +115,7 @@ def test_detr_is_exported_with_its_shapes_that_follow_the_image(format_, shapes,
 @pytest.mark.slow
 @pytest.mark.parametrize("format_", ["saved_model", "litert", "onnx"])
 def test_a_dfine_of_transformers_is_exported(format_, shapes, tmp_path, caplog):
-    folder = shutil.copytree(ROOT / "tests/stored/dfine", tmp_path / "model")
+    folder = shutil.copytree(ROOT / "tests/modeling/tiny_dfine", tmp_path / "model")
     (folder / "preprocessor_config.json").write_text('{"size": {"height": 64, "width": 96}}')
     detection.export(folder, format_, tmp_path / "file", data=shapes / "val")
     assert re.search(r"Run as \w+, (\d\d+) of \1 detections", caplog.text)

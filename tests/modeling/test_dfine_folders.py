@@ -1,6 +1,6 @@
 """D-FINE folders as `transformers` saves them.
 
-tests/stored/dfine holds a tiny model with random weights, and what `transformers` 5.27.1 made of
+The folder tiny_dfine holds a tiny model with random weights, and what `transformers` 5.27.1 made of
 a batch: `transformers_dfine.py FOLDER batch.npz --random tiny --outputs outputs.npz`, from
 benchmarks/peers.
 """
@@ -19,7 +19,7 @@ from detection import InputError, settings
 from modeling.weights import hub, published
 from tests.builders import ROOT, resolved, stored_weights
 
-TINY = ROOT / "tests/stored/dfine"
+TINY = ROOT / "tests/modeling/tiny_dfine"
 
 
 @pytest.fixture
