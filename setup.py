@@ -25,6 +25,7 @@ setup(
         "filelock>=3.13",
         "hotcoco>=1.3,<2",
         "huggingface_hub>=0.30",
+        "imagecodecs>=2024.6",  # the compressions that tifffile leaves to it
         "jinja2>=3.1",
         "matplotlib>=3.8.4",  # for fonts
         "numpy>=2",
@@ -36,6 +37,7 @@ setup(
         "rich>=13",
         "safetensors>=0.4",
         "setuptools<82",  # TensorBoard 2.20 starts with `pkg_resources`, which 82 dropped
+        "tifffile>=2024.8",
         "typing_extensions>=4.8",
     ],
     extras_require={
