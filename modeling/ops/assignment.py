@@ -4,11 +4,12 @@
 [batch, objects]. Matrices are [batch, objects, anchors].
 """
 
+import itertools
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from modeling.ops import boxes as box_ops
+from modeling.ops import boxes as box_ops, chunks
 from modeling.ops.anchors import Anchors
 
 Labels = dict[str, tf.Tensor]
@@ -36,13 +37,19 @@ def match_by_iou(
     rescue: bool = True,  # allow low-quality matches, so that every object gets an anchor
 ) -> Matches:
     """Matches each anchor to the object of the highest IoU, as Faster R-CNN and RetinaNet do."""
-    iou, on_crowd = _overlaps(anchors, labels)
-    index, best = tf.argmax(iou, axis=1, output_type=tf.int32), tf.reduce_max(iou, axis=1)
+    objects, valid, on_crowd = _objects(labels), labels["valid"], _on_crowd(anchors, labels)
+
+    def iou(some: Labels) -> tf.Tensor:
+        return _iou(some, tf.expand_dims(anchors, -3))
+
+    index, best = chunks.best_row(iou, objects, valid)
     positive = (best >= positive_from) & (best > 0)
     negative = (best < negative_below) & (best >= negative_from) & ~positive & ~on_crowd
     matches = Matches(index, positive, negative)
-    none_held = tf.fill(tf.shape(labels["valid"]), -1)
-    return _rescue(matches, iou, labels["valid"], none_held) if rescue else matches
+    if not rescue:
+        return matches
+    choices = chunks.map_rows(lambda some: _top(iou(some), _RESCUE_CHOICES), objects, valid)
+    return _rescue(matches, choices, valid, held=tf.fill(tf.shape(valid), -1))
 
 
 def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
@@ -51,39 +58,50 @@ def match_by_atss(anchors: Anchors, labels: Labels, top_k: int = 9) -> Matches:
     An object's candidates are the anchors of its `top_k` nearest locations on each level. Those
     centred in it are positive if their IoU reaches the candidates' mean plus standard deviation.
     """
-    iou, on_crowd = _overlaps(anchors.boxes, labels)
     y, x = ((anchors.boxes[:, axis] + anchors.boxes[:, axis + 2]) / 2 for axis in (0, 1))
     centre, size = box_ops.centre_and_size(labels["boxes"])
-    dy, dx = y - centre[..., :1], x - centre[..., 1:]
-    nearness = -(dy * dy + dx * dx)
 
-    nearest, start = [], 0
-    for level in tf.split(nearness, anchors.per_level, axis=-1):
-        count = min(top_k * anchors.per_location, level.shape[-1])
-        nearest.append(start + tf.math.top_k(level, count).indices)
-        start += level.shape[-1]
-    candidates = tf.concat(nearest, axis=-1)  # [batch, objects, candidates]
+    def nearest(some: Labels) -> tuple[tf.Tensor, tf.Tensor]:
+        dy, dx = y - some["centre"][..., :1], x - some["centre"][..., 1:]
+        levels = tf.split(-(dy * dy + dx * dx), anchors.per_level, axis=-1)
+        starts = itertools.accumulate(anchors.per_level, initial=0)
+        count = top_k * anchors.per_location
+        on_each = [start + _top(level, count) for level, start in zip(levels, starts, strict=False)]
+        return tf.concat(on_each, axis=-1), _top(levels[0], _RESCUE_CHOICES)
 
-    overlap = tf.gather(iou, candidates, batch_dims=2)
+    # Both are [batch, objects, a few].
+    candidates, choices = chunks.map_rows(nearest, {"centre": centre}, labels["valid"])
+    overlap = _iou(labels, tf.gather(anchors.boxes, candidates))
     mean, variance = tf.nn.moments(overlap, axes=[-1], keepdims=True)
     inside_y = 2 * tf.abs(tf.gather(y, candidates) - centre[..., :1]) < size[..., :1]
     inside_x = 2 * tf.abs(tf.gather(x, candidates) - centre[..., 1:]) < size[..., 1:]
     # The margin keeps rounding from deciding ties, which are usual among anchors of one size.
     chosen = inside_y & inside_x & (overlap >= (mean + tf.sqrt(variance)) * (1 - 1e-4))
     index, best = _best_claim(candidates, tf.where(chosen, overlap, 0.0), len(anchors.boxes))
-    matches = Matches(index, best > 0, (best <= 0) & ~on_crowd)
+    matches = Matches(index, best > 0, (best <= 0) & ~_on_crowd(anchors.boxes, labels))
 
     owner = tf.gather(index, candidates, batch_dims=1)
-    won = chosen & (owner == tf.range(iou.shape[1])[:, None]) & (overlap > 0)
+    won = chosen & (owner == tf.range(overlap.shape[1])[:, None]) & (overlap > 0)
     held = tf.reduce_max(tf.where(won, candidates, -1), axis=-1)
-    return _rescue(matches, nearness[..., : anchors.per_level[0]], labels["valid"], held)
+    return _rescue(matches, choices, labels["valid"], held)
 
 
-def _overlaps(anchors: tf.Tensor, labels: Labels) -> tuple[tf.Tensor, tf.Tensor]:
-    """The IoU matrix, 0 for all but valid objects, and which anchors lie on a crowd."""
-    iou = box_ops.iou(labels["boxes"][:, :, None], tf.expand_dims(anchors, -3))
-    on_crowd = box_ops.on_crowd(anchors, labels["boxes"], labels["crowd"])
-    return iou * tf.cast(labels["valid"][..., None], tf.float32), on_crowd
+def _objects(labels: Labels) -> Labels:
+    return {key: labels[key] for key in ("boxes", "valid")}
+
+
+def _iou(objects: Labels, anchors: tf.Tensor) -> tf.Tensor:
+    """[batch, objects, n] with anchors [..., n, 4]. It is 0 for all but valid objects."""
+    iou = box_ops.iou(objects["boxes"][:, :, None], anchors)
+    return iou * tf.cast(objects["valid"][..., None], tf.float32)
+
+
+def _on_crowd(anchors: tf.Tensor, labels: Labels) -> tf.Tensor:
+    return box_ops.on_crowd(anchors, labels["boxes"], labels["crowd"])
+
+
+def _top(values: tf.Tensor, count: int) -> tf.Tensor:
+    return tf.math.top_k(values, min(count, values.shape[-1])).indices
 
 
 def _best_claim(claims: tf.Tensor, weight: tf.Tensor, anchors: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -99,20 +117,20 @@ def _best_claim(claims: tf.Tensor, weight: tf.Tensor, anchors: int) -> tuple[tf.
     return tf.reshape(index, [-1, anchors]), tf.reshape(best, [-1, anchors])
 
 
-def _rescue(matches: Matches, quality: tf.Tensor, valid: tf.Tensor, held: tf.Tensor) -> Matches:
+def _rescue(matches: Matches, choices: tf.Tensor, valid: tf.Tensor, held: tf.Tensor) -> Matches:
     """Adds low-quality matches, so that small and thin objects get an anchor too.
 
-    held: [batch, objects], an anchor that the object has already, or -1. The others get that of
-    the highest `quality`; where several want the same one, all but the first try their next best.
+    held: [batch, objects], an anchor that the object has already, or -1. The others get the first
+    of their `choices`, [batch, objects, k]. Where several want one, all but the first try the next.
     """
     objects, anchors = valid.shape[1], matches.index.shape[1]
-    choices = tf.math.top_k(quality, min(_RESCUE_CHOICES, quality.shape[-1])).indices
-    earlier = tf.range(objects)[:, None] > tf.range(objects)
+    batch, turn = tf.shape(valid)[0], tf.range(objects)
     for choice in tf.unstack(choices, axis=-1):
         asking = valid & (held < 0)
-        taken = choice[:, :, None] == held[:, None]
-        contested = (choice[:, :, None] == choice[:, None]) & asking[:, None] & earlier
-        held = tf.where(asking & ~tf.reduce_any(taken | contested, axis=2), choice, held)
+        slots = tf.where(held < 0, choice, held) + anchors * tf.range(batch)[:, None]
+        ranks = tf.where(asking, turn, tf.where(held < 0, objects, -1))  # a holder comes first
+        first = tf.gather(tf.math.unsorted_segment_min(ranks, slots, batch * anchors), slots)
+        held = tf.where(asking & (first == turn), choice, held)
     claims = tf.maximum(held, 0)[..., None]
     index, weight = _best_claim(claims, tf.cast(held >= 0, tf.float32)[..., None], anchors)
     forced = weight > 0

@@ -4,6 +4,8 @@ import math
 
 import tensorflow as tf
 
+from modeling.ops import chunks
+
 _TINY = 1e-8
 _MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps an untrained head's `exp` finite
 
@@ -49,9 +51,14 @@ def on_crowd(boxes: tf.Tensor, objects: tf.Tensor, crowd: tf.Tensor) -> tf.Tenso
 
     `objects` is [batch, objects, 4], and `crowd` is bool [batch, objects].
     """
-    objects, boxes = objects[:, :, None], tf.expand_dims(boxes, -3)
-    mostly = 2 * intersection(objects, boxes) > tf.minimum(area(objects), area(boxes))
-    return tf.reduce_any(mostly & crowd[..., None], axis=1)
+    boxes = tf.expand_dims(boxes, -3)
+
+    def covered(some: chunks.Rows) -> tf.Tensor:
+        regions = some["objects"][:, :, None]
+        mostly = 2 * intersection(regions, boxes) > tf.minimum(area(regions), area(boxes))
+        return tf.cast(mostly & some["crowd"][..., None], tf.float32)
+
+    return chunks.best_row(covered, {"objects": objects, "crowd": crowd}, crowd)[1] > 0
 
 
 def encode(boxes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:

@@ -1,13 +1,16 @@
 """Non-maximum suppression."""
 
+from functools import partial
+
 import tensorflow as tf
 
 from configs.schema import Postprocess
 from configs.section import resolved
-from modeling.ops import boxes as box_ops
+from modeling.ops import boxes as box_ops, chunks
 from modeling.ops.batches import each_image
 
 _VOTERS = 8  # box voting considers this many candidates per detection
+_VOTED_AT_ONCE = 1024  # detections; more take a loop
 
 
 def suppress(
@@ -73,14 +76,13 @@ def detect(
     thresholds = settings.nms_iou_threshold, settings.score_threshold
     kept, real = suppress(boxes, scores, classes, limit, *thresholds)
     kept_boxes, kept_classes = (tf.gather(each, kept, batch_dims=1) for each in (boxes, classes))
-    if settings.voting_iou is not None:  # box voting (Gidaris and Komodakis, 2015)
-        boxes, voters, votes = (each[:, : _VOTERS * limit] for each in (boxes, classes, scores))
-        near = box_ops.iou(kept_boxes[:, :, None], boxes[:, None]) >= settings.voting_iou
-        agreeing = near & (kept_classes[:, :, None] == voters[:, None])
-        weights = tf.cast(agreeing, tf.float32) * tf.square(votes)[:, None]
-        own = 1e-9  # for a box that has no voter
-        total = tf.reduce_sum(weights, axis=-1, keepdims=True) + own
-        kept_boxes = box_ops.clip((weights @ boxes + own * kept_boxes) / total, image_size)
+    if settings.voting_iou is not None:
+        voters = (each[:, : _VOTERS * limit] for each in (boxes, classes, scores))
+        vote = partial(_voted, settings.voting_iou, *voters)
+        survivors = {"boxes": kept_boxes, "classes": kept_classes}
+        kept_boxes = box_ops.clip(
+            chunks.map_rows(vote, survivors, real, _VOTED_AT_ONCE), image_size
+        )
     return {
         "boxes": tf.where(real[..., None], kept_boxes, 0.0),
         "scores": tf.where(real, tf.gather(scores, kept, batch_dims=1), 0.0),
@@ -88,3 +90,15 @@ def detect(
         "indices": tf.where(real, tf.gather(pairs // num_classes, kept, batch_dims=1), 0),
         "num_detections": tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
     }
+
+
+def _voted(
+    least_iou: float, boxes: tf.Tensor, classes: tf.Tensor, scores: tf.Tensor, kept: chunks.Rows
+) -> tf.Tensor:
+    """Box voting (Gidaris and Komodakis, 2015): each kept box becomes the mean of those near it."""
+    near = box_ops.iou(kept["boxes"][:, :, None], boxes[:, None]) >= least_iou
+    agreeing = near & (kept["classes"][:, :, None] == classes[:, None])
+    weights = tf.cast(agreeing, tf.float32) * tf.square(scores)[:, None]
+    own = 1e-9  # for a box that has no voter
+    total = tf.reduce_sum(weights, axis=-1, keepdims=True) + own
+    return (weights @ boxes + own * kept["boxes"]) / total
