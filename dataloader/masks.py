@@ -1,5 +1,6 @@
 """COCO's three mask encodings, and masks as small squares cropped to their boxes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -92,6 +93,24 @@ def decode(mask: Segmentation, height: int, width: int) -> np.ndarray:
     return rle.decode(encoded(mask, height, width))
 
 
+def within(mask: Segmentation, window: Sequence[int]) -> np.ndarray:
+    """The part y0 x0 y1 x1 of what `decode` gives. Its cost does not depend on the image's size."""
+    y0, x0, y1, x1 = window
+    if isinstance(mask, list):
+        # Drawing rounds towards zero, so no corner may be moved below it.
+        left, top = np.minimum(np.maximum(np.floor(bounding_box(mask)[:2]), 0), [x0, y0]).astype(
+            int
+        )
+        moved = [(np.reshape(each, (-1, 2)) - [left, top]).ravel().tolist() for each in mask]
+        return decode(moved, y1 - top, x1 - left)[y0 - top :, x0 - left :]
+    if callable(mask):
+        return (mask()[y0:y1, x0:x1] > 0).astype(np.uint8)
+    counts = mask["counts"]
+    ends = np.cumsum(counts if isinstance(counts, list) else _runs(counts))
+    places = np.arange(x0, x1)[:, None] * mask["size"][0] + np.arange(y0, y1)  # runs go by column
+    return (np.searchsorted(ends, places, side="right") % 2).astype(np.uint8).T
+
+
 def outlines(mask: Segmentation) -> list[list[float]]:
     """Polygons along the pixels' edges, to within a pixel. They cannot hold holes."""
     if isinstance(mask, list):
@@ -100,7 +119,7 @@ def outlines(mask: Segmentation) -> list[list[float]]:
     if not width:
         return []
     # Contours run through the centres of pixels. On twice the grid, those round to our edges.
-    doubled = decode(mask, 0, 0)[y : y + height, x : x + width].repeat(2, 0).repeat(2, 1)
+    doubled = within(mask, (y, x, y + height, x + width)).repeat(2, 0).repeat(2, 1)
     contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     simpler = (cv2.approxPolyDP((each + 1) // 2, 0.7, closed=True) for each in contours)
     return [(each + np.array([x, y])).ravel().tolist() for each in simpler if len(each) >= 3]
@@ -110,7 +129,9 @@ def square(mask: Segmentation, box: np.ndarray, height: int, width: int, side: i
     """The mask within its box: uint8 [side, side], 255 where the object is."""
     y0, x0 = np.floor(box[:2]).astype(int)
     y1, x1 = np.ceil(box[2:]).astype(int)
-    window = np.ascontiguousarray(decode(mask, height, width)[y0:y1, x0:x1]) * np.uint8(255)
+    window = np.ascontiguousarray(
+        within(mask, (y0, x0, min(y1, height), min(x1, width)))
+    ) * np.uint8(255)
     scale = side / (box[2:] - box[:2]).astype(float)
     to_square = affine.upright(scale, shift=([y0, x0] - box[:2]) * scale)
     return affine.warp(window, to_square, (side, side), fill=None)
