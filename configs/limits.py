@@ -3,7 +3,9 @@
 from configs.errors import InputError
 
 IMAGE_PIXELS = 150_000_000
+BANDS = 16
 OBJECTS_PER_IMAGE = 10_000
+LEAST_TILE_SIDE = 32
 POLYGON_COORDINATE = 100_000  # drawing a polygon takes memory by its perimeter
 NESTING = 50  # of YAML and XML
 YAML_VALUES = 1_000_000  # with every alias written out

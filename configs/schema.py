@@ -6,7 +6,10 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator, model_va
 
 from configs import durations, recipes, user_code
 from configs.durations import Duration
+from configs.errors import InputError
 from configs.legacy import Tree
+from configs.limits import LEAST_TILE_SIDE
+from configs.pixel_format import PixelFormat, PixelType, Range
 from configs.section import (
     Auto,
     Count,
@@ -23,6 +26,7 @@ from configs.training import Eval, Summary, Train
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Degrees = Annotated[float, Field(ge=0, le=45)]
+TileSide = Annotated[Count, Field(ge=LEAST_TILE_SIDE)]
 Level = Annotated[int, Field(ge=2, le=8)]
 MODEL_GARDEN_BACKBONES = "spinenet", "spinenet_mobile", "mobilenet", "mobiledet", "efficientnet"
 
@@ -70,6 +74,22 @@ class Input(Section):
     )
     keep_aspect_ratio: bool = setting(True, "Pad images to `output_size`; false stretches them.")
     shorter_side: Count | None = setting(None, "An upper limit on a resized image's shorter side.")
+    antialias: bool | Auto = setting(
+        False, "Shrink images by averaging over areas; `auto` does, unless the run began without."
+    )
+    tile: tuple[TileSide, TileSide] | Literal["auto", "off"] = setting(
+        "off", "The height and width of the crops to train and predict on, in the images' pixels."
+    )
+    channels: Annotated[tuple[Natural, ...], Field(min_length=1)] | None = setting(
+        None, "The bands to use, counted from 0, with red, green and blue first; null uses all."
+    )
+    pixel_range: Range | tuple[Range, ...] | None = setting(
+        None, "The values that are black and white, or a pair for each channel; null finds them."
+    )
+    pixel_type: PixelType | None = setting(
+        None, "The type of the images' values. It is found, and stays null for 8-bit RGB."
+    )
+    num_bands: Count | None = setting(None, "The images' number of bands, which is found likewise.")
     max_num_instances: Count | Auto = setting(100, "The most objects per image used in training.")
     aug_rand_hflip: bool = setting(True, "Flip images horizontally with probability 0.5.")
     aug_rand_vflip: bool = setting(False, "Flip images vertically with probability 0.5.")
@@ -105,7 +125,36 @@ class Input(Section):
             raise ValueError("unmatched_threshold must not exceed match_threshold")
         if not self.classes:
             raise ValueError("classes is empty: name at least one, or use auto")
+        if any(low >= high for low, high in self.ranges_for(len(self.channels or ())) or ()):
+            raise ValueError("pixel_range must go from a lower value to a higher one")
         return self
+
+    def ranges_for(self, count: int) -> tuple[Range, ...] | None:
+        """`pixel_range` with a pair for each of so many channels. A count of 0 takes any number."""
+        given: Any = self.pixel_range
+        if given and not isinstance(given[0], tuple):
+            return (given,) * (count or 1)
+        if given is not None and count not in (0, len(given)):
+            raise InputError(f"input.pixel_range has {len(given)} pairs for {count} channels")
+        return tuple(given) if given else None
+
+    @property
+    def pixel_format(self) -> PixelFormat | None:
+        """None for plain 8-bit RGB."""
+        if not (self.pixel_type and self.num_bands):
+            return None
+        channels = self.channels or tuple(range(self.num_bands))
+        ranges = self.ranges_for(len(channels))
+        return PixelFormat(self.pixel_type, self.num_bands, channels, ranges) if ranges else None
+
+    @property
+    def num_channels(self) -> int:
+        """The number of channels of the network's input."""
+        return len(self.pixel_format.inputs()) if self.pixel_format else 3
+
+    @property
+    def tile_size(self) -> tuple[int, int] | None:
+        return None if isinstance(self.tile, str) else self.tile
 
     @property
     def renames(self) -> dict[str, str]:
@@ -315,8 +364,12 @@ class Params(Section):
 
     def default_task(self) -> Task:
         """The task that these settings imply, unless the model's class declares another."""
-        architecture = self.architecture
-        task = Task(ImageSpec(pixel_mean=architecture.pixel_mean, pixel_std=architecture.pixel_std))
+        count, rgb = (
+            self.input.num_channels,
+            (self.architecture.pixel_mean, self.architecture.pixel_std),
+        )
+        mean, std = (each + (sum(each) / 3,) * (count - 3) for each in rgb)
+        task = Task(ImageSpec(count, pixel_mean=mean, pixel_std=std))
         return task.with_field("masks") if self.mask_crop_size else task
 
     @property
