@@ -1,9 +1,9 @@
-"""Decodes image files into the pixels that a viewer shows."""
+"""Decodes image files: ordinary ones as a viewer shows them, and others as they are stored."""
 
 import io
 import warnings
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
@@ -11,7 +11,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from configs import limits
 from configs.errors import InputError, blaming
+from configs.pixel_format import RGB, Layout
 from dataloader import image_types
+from dataloader.pixels import bands, tiff, transparency
 from dataloader.records import Record
 
 SUFFIXES = (
@@ -20,23 +22,75 @@ SUFFIXES = (
 )
 UNSUPPORTED_SUFFIXES = tuple(image_types.NAMES)  # reading one says which type it is
 _ADVICE = "Replace the file or remove it."
+_PILLOW_ERRORS = SyntaxError, ValueError, RuntimeError, EOFError
+_PNG_DEPTH = 24  # where a PNG gives its bits per value
+_EXIF_BYTES = 2**20
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we report faults ourselves
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have our limit
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 
+class Header(NamedTuple):
+    height: int  # as displayed
+    width: int
+    sideways: bool  # whether EXIF turns the image on its side
+    layout: Layout
+
+
 def read_image(path: Path) -> np.ndarray:
-    """Returns uint8 RGB, [height, width, 3], turned as its EXIF orientation says."""
+    """[height, width, bands], turned as its EXIF orientation says.
+
+    An ordinary picture is uint8 RGB. Any other image keeps its type and its bands.
+    """
     with blaming(path, _ADVICE):
-        return decode(path.read_bytes(), path)
+        return pixels_in(path.read_bytes(), path)
 
 
 def pixels_of(record: Record) -> np.ndarray:
     return record.stored() if record.stored else read_image(record.path)
 
 
+def picture_of(record: Record) -> np.ndarray:
+    """uint8 RGB, for a person to look at."""
+    return bands.visible(pixels_of(record))
+
+
+def pixels_in(content: bytes, name: object, turned: bool = True) -> np.ndarray:
+    """What `read_image` gives for a file with this content. `turned` follows its orientation."""
+    stream, mode = io.BytesIO(content), 0 if turned else cv2.IMREAD_IGNORE_ORIENTATION
+    if _is_tiff(stream, name):
+        with tiff.opened(stream, name) as file:
+            if not file.is_ordinary:
+                return file.pixels()
+        return decode(content, name, mode | cv2.IMREAD_COLOR_RGB)
+    image = opened(stream, name)
+    dtype, count = _layout(image, content)
+    mode |= cv2.IMREAD_COLOR_RGB if count == 3 else cv2.IMREAD_GRAYSCALE
+    pixels = decode(content, name, mode | (0 if dtype == "uint8" else cv2.IMREAD_ANYDEPTH))
+    pixels = pixels.reshape(*pixels.shape[:2], count)
+    if not image.has_transparency_data or count == 1:
+        return pixels
+    with blaming(name, _ADVICE, *_PILLOW_ERRORS):
+        alpha = (
+            (ImageOps.exif_transpose(image) if turned else image).convert("RGBA").getchannel("A")
+        )
+        return transparency.on_white(pixels, np.asarray(alpha))
+
+
+def pixels_from(image: Image.Image) -> np.ndarray:
+    """What `read_image` gives for the file of a PIL image."""
+    is_tiff, image = image.format == "TIFF", ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them
+        return np.asarray(image)[..., None]
+    if not image.has_transparency_data:
+        return np.asarray(image.convert("RGB"))
+    pixels = np.asarray(image.convert("RGBA"))
+    return pixels if is_tiff else transparency.on_white(pixels[..., :3], pixels[..., 3])
+
+
 def decode(content: bytes, name: object, mode: int = cv2.IMREAD_COLOR_RGB) -> np.ndarray:
+    """Decodes in one of OpenCV's modes. Transparency is not applied."""
     with opened(io.BytesIO(content), name) as image, blaming(name, _ADVICE, cv2.error):
         if image.format == "AVIF" or (image.format, image.mode) == ("TIFF", "RGBA"):
             return _decode_with_pillow(image, name, mode)
@@ -47,14 +101,41 @@ def decode(content: bytes, name: object, mode: int = cv2.IMREAD_COLOR_RGB) -> np
     return pixels
 
 
-def read_header(path: Path) -> tuple[int, int, bool]:
-    """Height and width as displayed, and whether EXIF turns the image on its side."""
+def read_header(path: Path) -> Header:
+    """Decodes no pixels."""
     with blaming(path, _ADVICE, SyntaxError, ValueError), path.open("rb") as stream:
-        image = opened(stream, path)
-        sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-        width, height = image.size
-        turn = sideways and image.format != "TIFF"  # Pillow has already turned a TIFF's size
-    return (width, height, sideways) if turn else (height, width, sideways)
+        if _is_tiff(stream, path):
+            with tiff.opened(stream, path) as file:
+                return Header(file.height, file.width, file.sideways, file.layout)
+        start, image = stream.peek(_PNG_DEPTH + 1), opened(stream, path)
+        exif = _png_exif(image, stream) if image.format == "PNG" else image.getexif()
+        sideways = exif.get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        height, width = image.size if sideways else image.size[::-1]
+        return Header(height, width, sideways, _layout(image, start))
+
+
+def _is_tiff(stream: BinaryIO, name: object) -> bool:
+    image_types.require_supported(stream, name)
+    start = stream.read(4)
+    stream.seek(0)
+    return start in tiff.SIGNATURES
+
+
+def _layout(image: Image.Image, start: bytes) -> Layout:
+    """`start` is the file's first bytes: Pillow has no mode for 16-bit colours."""
+    if image.mode.startswith("I"):
+        return Layout("uint16", 1)
+    return Layout("uint16", 3) if image.format == "PNG" and start[_PNG_DEPTH] == 16 else RGB
+
+
+def _png_exif(image: Image.Image, stream: BinaryIO) -> Image.Exif:
+    """The chunk may follow the pixels, and Pillow would decode them all to get there."""
+    stream.seek(8)
+    while len(head := stream.read(8)) == 8 and head[4:] not in (b"eXIf", b"IEND"):
+        stream.seek(int.from_bytes(head[:4]) + 4, io.SEEK_CUR)
+    if head[4:] == b"eXIf":
+        image.info["exif"] = stream.read(min(int.from_bytes(head[:4]), _EXIF_BYTES))
+    return Image.Image.getexif(image)
 
 
 def opened(source: BinaryIO, name: object) -> Image.Image:
@@ -72,6 +153,6 @@ def opened(source: BinaryIO, name: object) -> Image.Image:
 
 def _decode_with_pillow(image: Image.Image, name: object, mode: int) -> np.ndarray:
     """OpenCV overlooks an AVIF's rotation, if it reads AVIF, and darkens a TIFF by its alpha."""
-    with blaming(name, _ADVICE, SyntaxError, ValueError, RuntimeError, EOFError):
+    with blaming(name, _ADVICE, *_PILLOW_ERRORS):
         upright = image if mode & cv2.IMREAD_IGNORE_ORIENTATION else ImageOps.exif_transpose(image)
         return np.array(upright.convert("L" if mode == cv2.IMREAD_GRAYSCALE else "RGB"))

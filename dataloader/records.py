@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from configs.pixel_format import RGB, Layout
+
 Id = int | str
 Stored = Callable[[], np.ndarray]  # reads pixels that lie within some larger file
 Segmentation = list[list[float]] | dict[str, Any] | Stored  # COCO's polygons or either RLE
@@ -63,6 +65,7 @@ class Record:
     written: str = field(default="", compare=False)  # what the labels call the image
     ignored: tuple[Object, ...] = ()  # regions that are a crowd of every class
     thumbnail: bytes = field(default=b"", compare=False, repr=False)  # if it was decoded
+    layout: Layout = field(default=RGB, compare=False)  # once its header has been read
 
     @classmethod
     def named(

@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from configs import limits
 from configs.errors import InputError
 from dataloader import images
 from dataloader.checks import box_layouts, class_names, repeated_images, thumbnails
 from dataloader.image_types import UnsupportedImage
+from dataloader.pixels import bands
 from dataloader.records import DataSet, Object, Problem, Record
 
 # Up to this size, all images are decoded before training. Beyond it, only their headers are read.
 _SMALL_SET_IMAGES, _SMALL_SET_BYTES = 5000, 300 * 2**20
 # Labelling tools round, so a box this far past the edge is clipped without a word.
 _EDGE_TOLERANCE = 1.0
-_NEARLY_BLACK = 15  # of 255, which is what the values of a 12-bit sensor reach in a 16-bit file
 
 _Result = tuple[Record | None, list[Problem]]  # None for an image that is skipped
 
@@ -60,7 +62,8 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
     if len(record.objects) > limits.OBJECTS_PER_IMAGE:
         count = f"{len(record.objects):,} objects, past the limit of {limits.OBJECTS_PER_IMAGE:,}"
         raise limits.LimitError(f"{record.path} has {count}. Cut it into tiles.")
-    height, width, sideways, thumbnail = record.height, record.width, False, b""
+    height, width, sideways, layout = record.height, record.width, False, record.layout
+    thumbnail = b""
     if record.stored:  # an image within another file is decoded only when it is met
         limits.check_pixels(height, width, record.path)
         if min(height, width) < 1:
@@ -69,14 +72,12 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
         if not os.path.isfile(record.path):
             return None, [problem("missing_image", f"not found, but named by {record.label_file}")]
         try:
-            height, width, sideways = images.read_header(record.path)
+            height, width, sideways, layout = images.read_header(record.path)
             if decode:
                 pixels = images.read_image(record.path)
                 height, width = pixels.shape[:2]
-                thumbnail = thumbnails.of(pixels)
-                if record.objects and (brightest := pixels.max()) <= _NEARLY_BLACK:
-                    detail = f"its brightest value is {brightest} of 255"
-                    problems.append(problem("black_image", detail))
+                thumbnail = thumbnails.of(bands.visible(pixels))
+                problems += _showing_nothing(record, pixels) if record.objects else []
         except limits.LimitError:
             raise
         except UnsupportedImage as error:
@@ -89,7 +90,16 @@ def _with_true_size(record: Record, decode: bool) -> _Result:
         if sideways and (record.height, record.width) == (width, height):
             return None, [problem("rotated_image", sizes)]
         problems.append(problem("wrong_size", sizes))
-    return replace(record, height=height, width=width, thumbnail=thumbnail), problems
+    return replace(record, height=height, width=width, thumbnail=thumbnail, layout=layout), problems
+
+
+def _showing_nothing(record: Record, pixels: np.ndarray) -> list[Problem]:
+    if pixels.dtype == np.uint8 and (brightest := pixels.max()) <= bands.NEARLY_BLACK:
+        return [_problem(record, "black_image", f"its brightest value is {brightest} of 255")]
+    # The first row nearly always settles it.
+    if all((part == pixels[0, 0]).all() for part in (pixels[0], pixels)):
+        return [_problem(record, "blank_image", "all its pixels are the same")]
+    return []
 
 
 def _with_sound_boxes(record: Record, has_masks: bool) -> _Result:

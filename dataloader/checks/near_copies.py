@@ -139,7 +139,7 @@ def _labels_key(record: Record) -> tuple[int, ...]:
 
 def _detail(record: Record) -> np.ndarray | None:
     try:
-        return thumbnails.detail(record.thumbnail or thumbnails.of(images.pixels_of(record)))
+        return thumbnails.detail(record.thumbnail or thumbnails.of(images.picture_of(record)))
     except InputError:  # whoever needs its pixels reports it
         return None
 

@@ -63,8 +63,12 @@ KINDS = {
     "repeated_image": Kind("Images listed several times in a split",
         "List each once, unless it is meant to count several times.", is_fault=False),
     "black_image": Kind("Labelled images that come out nearly black",
-        "Stretch 16-bit values over their range, and give transparent images a background.",
+        "Look at them with `inspect --show`, and export them again.", is_fault=False),
+    "blank_image": Kind("Labelled images that come out blank",
+        "Export them again, or set input.pixel_range if a few others have stretched it.",
         is_fault=False),
+    "mixed_pixels": Kind("Splits whose images differ in depth or bands",
+        "Save them all alike.", is_fault=False),
     "wrong_size": Kind("Images of another size than their labels say",
         "Boxes are taken as written; if the images were resized, scale the labels too."),
     "unknown_id": Kind("Objects of an undeclared image or category dropped",
@@ -96,7 +100,7 @@ KINDS = {
     "absent_class": Kind("Classes absent from a split",
         "Label more of them, or split anew.", is_fault=False),
     "small_object": Kind("Objects too small for the input size",
-        "Raise input.output_size, or cut the images into tiles.", is_fault=False),
+        "Raise input.output_size, or set input.tile.", is_fault=False),
 }  # fmt: skip
 
 

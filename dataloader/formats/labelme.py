@@ -70,7 +70,7 @@ def _record(content: dict[str, Any], path: Path, problems: list[Problem]) -> Rec
 
 
 def _embedded_image(path: Path) -> np.ndarray:
-    return images.decode(base64.b64decode(read_json(path)["imageData"]), path)
+    return images.pixels_in(base64.b64decode(read_json(path)["imageData"]), path)
 
 
 def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -> Object:

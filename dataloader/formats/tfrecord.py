@@ -17,8 +17,10 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from configs.errors import InputError, blaming
+from configs.pixel_format import RGB
 from dataloader import images, masks
 from dataloader.checks import class_names, crowds
+from dataloader.pixels import bands, tiff
 from dataloader.reading import tfrecord_index
 from dataloader.reading.folder import Folder, grouped, split_named
 from dataloader.reading.tfrecord_index import ADVICE
@@ -40,11 +42,12 @@ class _Stored:
 
     def __call__(self) -> np.ndarray:
         features = _features_at(self.file, self.offset, self.length)
-        key, mode = "image/encoded", cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        if self.mask is not None:
-            key, mode = "image/object/mask", cv2.IMREAD_GRAYSCALE
+        key = "image/encoded" if self.mask is None else "image/object/mask"
         encoded = features[key].bytes_list.value[self.mask or 0]
-        return images.decode(encoded, f"{self.file} at byte {self.offset}", mode)
+        name = f"{self.file} at byte {self.offset}"
+        if self.mask is None:
+            return images.pixels_in(encoded, name, turned=False)
+        return images.decode(encoded, name, cv2.IMREAD_GRAYSCALE)
 
 
 def read(folder: Folder) -> DataSet | None:
@@ -174,11 +177,17 @@ def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, 
 
 
 def _encoded(record: Record) -> bytes:
-    """The file itself where TensorFlow would decode it as a viewer does, and otherwise a PNG."""
-    if record.stored is None:
+    """The file itself where TensorFlow would decode it as a viewer does, and otherwise a PNG.
+
+    Pixels that are not 8-bit RGB are kept whole, as a TIFF.
+    """
+    if record.stored is None and record.layout == RGB:
         content = record.path.read_bytes()
         with Image.open(io.BytesIO(content)) as image:
             upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            if upright and image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L"):
+            is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data
+            if upright and is_plain and image.format in ("JPEG", "PNG"):
                 return content
-    return cv2.imencode(".png", images.pixels_of(record)[..., ::-1])[1].tobytes()
+    if bands.layout_of(pixels := images.pixels_of(record)) != RGB:
+        return tiff.encoded(pixels)
+    return cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()

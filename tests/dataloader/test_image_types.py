@@ -9,6 +9,7 @@ from PIL import Image
 from configs.errors import InputError
 from dataloader import datasets, images
 from dataloader.checks import label_repair, problems
+from dataloader.pixels import bands
 from dataloader.reading.folder import image_files
 from detection.predicting import outputs
 from tests.builders import write_image, write_voc
@@ -20,16 +21,16 @@ def tiff(pixels):
     return cv2.imencode(".tif", pixels)[1].tobytes()
 
 
-def tiff_of_bands(bands):
+def tiff_of_bands(count):
     """A grey TIFF whose directory is changed to divide each row among several bands."""
     stream = io.BytesIO()
-    Image.new("L", (60 * bands, 40)).save(stream, "TIFF", tiffinfo={277: 1})
+    Image.new("L", (60 * count, 40)).save(stream, "TIFF", tiffinfo={277: 1})
 
     def entry(tag, kind, value):
         return struct.pack("<HHII", tag, kind, 1, value)
 
-    content = stream.getvalue().replace(entry(277, 3, 1), entry(277, 3, bands))
-    return content.replace(entry(256, 4, 60 * bands), entry(256, 4, 60))
+    content = stream.getvalue().replace(entry(277, 3, 1), entry(277, 3, count))
+    return content.replace(entry(256, 4, 60 * count), entry(256, 4, 60))
 
 
 @pytest.mark.parametrize("suffix", [".avif", ".gif", ".jp2", ".ppm"])
@@ -45,7 +46,7 @@ def test_an_avif_is_turned_as_a_viewer_shows_it_and_refused_when_cut_short(tmp_p
     exif, pixels, path = Image.Exif(), np.zeros((40, 60, 3), np.uint8), tmp_path / "a.avif"
     exif[0x0112], pixels[:16, :16] = 6, 255  # a quarter turn clockwise
     Image.fromarray(pixels).save(path, exif=exif)
-    assert images.read_header(path) == (60, 40, True)
+    assert images.read_header(path)[:3] == (60, 40, True)
     assert images.read_image(path)[4, [4, 36], 0].tolist() == pytest.approx([0, 255], abs=8)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match="Replace the file"):
@@ -61,12 +62,9 @@ def test_an_avif_is_turned_as_a_viewer_shows_it_and_refused_when_cut_short(tmp_p
         ("a.jxl", b"\xff\x0a" + bytes(50), "JPEG XL images"),
         ("a.dcm", bytes(128) + b"DICM", "DICOM images"),
         ("a.nef", tiff(np.zeros((40, 60, 3), np.uint8)), "camera raw images"),
-        ("a.tif", tiff(np.zeros((40, 60), np.float32)), "32-bit floating-point values"),
-        ("a.tif", tiff(np.zeros((40, 60, 3), np.float32)), "32-bit floating-point values"),
-        ("a.tif", tiff(np.zeros((40, 60), np.int32)), "32-bit signed integers"),
-        ("a.tif", tiff_of_bands(5), "5 bands of 8-bit integers"),
+        ("a.tif", tiff_of_bands(17), "17 bands or pages"),
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_an_unsupported_type_is_named(name, content, reason, small_set, tmp_path, monkeypatch):
     monkeypatch.setattr(label_repair, "_SMALL_SET_IMAGES", small_set)
@@ -105,19 +103,19 @@ def test_predict_takes_up_unsupported_files_so_as_to_name_them(tmp_path):
 
 def test_a_fourth_band_that_is_tagged_as_alpha_does_not_darken_a_tiff(tmp_path):
     Image.new("RGBA", (60, 40), (230, 200, 60, 30)).save(tmp_path / "a.tif")
-    assert (images.read_image(tmp_path / "a.tif") == (230, 200, 60)).all()
+    assert (bands.Intake(None)(images.read_image(tmp_path / "a.tif"), "a") == (230, 200, 60)).all()
 
 
 @pytest.mark.parametrize(
     ("pixels", "kinds"),
     [
-        (np.full((40, 60), 4000, np.uint16), ["black_image"]),
+        (np.full((40, 60), 4000, np.uint16), ["blank_image"]),
         (np.zeros((40, 60, 4), np.uint8) + np.uint8([0, 0, 0, 255]), ["black_image"]),
-        (np.full((40, 60), 40_000, np.uint16), []),
+        (np.full((40, 60), 40_000, np.uint16) + np.uint16(range(60)), []),
     ],
-    ids=["12 bits in 16", "ink in the alpha channel", "16 bits"],
+    ids=["flat", "black", "16 bits"],
 )
-def test_a_labelled_image_that_comes_out_black_is_named(pixels, kinds, tmp_path):
+def test_a_labelled_image_that_comes_out_blank_is_named(pixels, kinds, tmp_path):
     write_voc(tmp_path / "a.xml", [("cat", 1, 1, 9, 9)])
     Image.fromarray(pixels).save(tmp_path / "a.png")
     assert [each.kind for each in datasets.read(tmp_path).problems] == kinds

@@ -23,7 +23,7 @@ ROW = "0 0.5 0.5 0.2 0.2"
 
 @cache
 def png():
-    Image.new("L", (SIDE, SIDE), 128).save(content := io.BytesIO(), "png")
+    Image.linear_gradient("L").resize((SIDE, SIDE)).save(content := io.BytesIO(), "png")
     return content.getvalue()
 
 

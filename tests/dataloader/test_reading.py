@@ -130,7 +130,7 @@ def test_exif_rotation_is_followed_and_a_contradiction_is_reported(suffix, tmp_p
     for name, size in (("turned", (60, 40)), ("raw", (40, 60))):
         path = write_image(tmp_path / f"{name}{suffix}", exif=exif)
         write_voc(tmp_path / f"{name}.xml", [("a", 1, 1, 9, 9)], size=size)
-    assert images.read_header(path) == (60, 40, True)
+    assert images.read_header(path)[:3] == (60, 40, True)
     data = datasets.read(tmp_path)
     assert [(r.id, r.height, r.width) for r in data.splits["train"].records] == [("turned", 60, 40)]
     assert kinds(data) == ["rotated_image"]
@@ -143,15 +143,12 @@ def test_exif_rotation_is_followed_and_a_contradiction_is_reported(suffix, tmp_p
         ("RGBA", "PNG"),
         ("P", "PNG"),
         ("CMYK", "JPEG"),
-        ("I;16", "TIFF"),
         ("RGB", "BMP"),
     ],
 )
-def test_any_image_decodes_to_what_a_viewer_shows(mode, kind, tmp_path):
-    colour = (102, 102, 102) if mode in ("L", "I;16") else (204, 102, 51)
-    image = Image.new("RGB", (8, 6), colour)
-    image = Image.new(mode, (8, 6), 102 * 257) if mode == "I;16" else image.convert(mode)
-    image.save(tmp_path / "é.jpg", kind)
+def test_any_8_bit_image_decodes_to_what_a_viewer_shows(mode, kind, tmp_path):
+    colour = (102, 102, 102) if mode == "L" else (204, 102, 51)
+    Image.new("RGB", (8, 6), colour).convert(mode).save(tmp_path / "é.jpg", kind)
     pixels = images.read_image(tmp_path / "é.jpg")
     np.testing.assert_allclose(pixels, np.broadcast_to(colour, (6, 8, 3)), atol=2)
 

@@ -14,7 +14,8 @@ class ClassMask:
 
     def __init__(self, path: Path, label_map: Path) -> None:
         self._path, self._label_map = path, label_map
-        self._colours = images.read_image(path)
+        with blaming(path, "Replace it."):
+            self._colours = images.decode(path.read_bytes(), path)
         self._names = {}
         with blaming(label_map, "A line must be like `cat:250,50,83::`.", ValueError, IndexError):
             for line in (x for x in read_lines(label_map) if x and not x.startswith("#")):

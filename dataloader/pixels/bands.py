@@ -1,0 +1,130 @@
+"""Turns the values that an image holds into 8-bit channels, for a model or for the eye."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+
+from configs.errors import InputError
+from configs.messages import log
+from configs.pixel_format import RGB, Layout, PixelFormat, Range
+from dataloader.pixels import ranges, transparency
+
+NEARLY_BLACK = 15  # of 255, which is what the values of a 12-bit sensor reach in a 16-bit file
+_FAR, _MANY = 0.5, 0.01  # of a range's width, and of an image's values
+_SAMPLED_SIDE = 256  # pixels
+
+
+def held_as(dtype: np.dtype) -> str:
+    """The one of our types that holds values of this type."""
+    fitting = (each for each in ("uint8", "uint16", "int16") if np.can_cast(dtype, each))
+    return next(fitting, "float32")
+
+
+def layout_of(pixels: np.ndarray) -> Layout:
+    return Layout(held_as(pixels.dtype), pixels.shape[2])
+
+
+class Intake:
+    """Brings images into the type and bands that a model takes, or says why it cannot."""
+
+    def __init__(self, format_: PixelFormat | None) -> None:
+        self._format, self._has_warned = format_, False
+        self.layout = format_.layout if format_ else RGB
+
+    def check(self, given: Layout, name: object) -> None:
+        """Grey may stand for RGB, and either may have an alpha channel."""
+        dtype, count = self.layout
+        has_bands = given.bands in {1: (1, 2), 3: (1, 2, 3, 4)}.get(count, (count,))
+        if self._format is None:  # it has always taken the upper half of 16 bits
+            has_type = given.dtype in ("uint8", "uint16")
+        else:
+            has_type = (given.dtype == "uint8") == (dtype == "uint8")
+        if not (has_bands and has_type):
+            raise InputError(
+                f"{name} has {given}, but the model takes {self.layout}. "
+                "Give images like those that it is trained on."
+            )
+
+    def __call__(self, pixels: np.ndarray, name: object) -> np.ndarray:
+        """pixels: [height, width, bands]"""
+        self.check(layout_of(pixels), name)
+        dtype, count = self.layout
+        if pixels.shape[2] != count and pixels.shape[2] in (2, 4):
+            pixels = transparency.flattened(pixels)
+        if self._format:
+            self._look_at_range(pixels, self._format, name)
+        elif pixels.dtype == np.uint16:
+            pixels = (pixels >> 8).astype(np.uint8)
+            if pixels.max() <= NEARLY_BLACK:
+                self._warn(f"{name} is nearly black to a model that is trained on 8-bit images")
+        if pixels.dtype != dtype and dtype != "float32":
+            pixels = np.clip(
+                np.nan_to_num(pixels), np.iinfo(dtype).min, np.iinfo(dtype).max
+            ).round()
+        pixels = pixels.astype(dtype, copy=False)
+        return pixels if pixels.shape[2] == count else pixels.repeat(count, axis=2)
+
+    def _look_at_range(self, pixels: np.ndarray, format_: PixelFormat, name: object) -> None:
+        step = max(1, min(pixels.shape[:2]) // _SAMPLED_SIDE)
+        for band, (low, high) in zip(format_.channels, format_.ranges, strict=True):
+            values = pixels[::step, ::step, band % pixels.shape[2]]
+            if self._has_warned or not len(
+                values := values[ranges.is_measured(values)].astype(float)
+            ):
+                continue
+            margin = _FAR * (high - low)
+            is_far = np.mean((values < low - margin) | (values > high + margin)) > _MANY
+            # Values on a smaller scale, such as 0 to 1 for 0 to 4,095, lie within the range.
+            is_lost = pixels.dtype != format_.dtype and 0 < np.ptp(values) < (high - low) / 255
+            if is_far or is_lost:
+                self._warn(
+                    f"{name} has values from {values.min():g} to {values.max():g} in band {band}, "
+                    f"far from the model's range of {low:g} to {high:g}"
+                )
+
+    def _warn(self, fault: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s. Expect poor detections on it, and on other images like it.", fault)
+
+
+def for_network(pixels: np.ndarray, format_: PixelFormat | None) -> np.ndarray:
+    """uint8 [height, width, channels], of pixels that an `Intake` has passed."""
+    if format_ is None:
+        return pixels
+    channels = np.empty((*pixels.shape[:2], len(inputs := format_.inputs())), np.uint8)
+    for index, (band, low, high) in enumerate(inputs):
+        for top in range(0, len(pixels), _SAMPLED_SIDE):  # all rows at once would take gigabytes
+            rows = slice(top, top + _SAMPLED_SIDE)
+            channels[rows, :, index] = stretched(
+                pixels[rows, :, band].astype(np.float32), (low, high), np
+            )
+    return channels
+
+
+def stretched(values: Any, range_: Range, xp: Any) -> Any:
+    """Float32 values as whole numbers from 0 to 255. NaN is 0. `xp` is NumPy or TensorFlow."""
+    low, high = range_
+    inside = xp.minimum(xp.where(values > low, values, np.float32(low)), np.float32(high))
+    return xp.floor((inside - np.float32(low)) * np.float32(255 / (high - low)) + 0.5)
+
+
+def visible(pixels: np.ndarray) -> np.ndarray:
+    """uint8 RGB for a person to look at. Deep values are stretched over the image's own range.
+
+    The first three bands are the colours. Where any further band stands out, it lightens them.
+    """
+    if layout_of(pixels) == RGB:
+        return pixels
+    if transparency.has_alpha(pixels):
+        pixels = transparency.flattened(pixels)
+    dtype, count = layout = layout_of(pixels)
+    own = ranges.covering([ranges.of_image(pixels)], dtype)
+    channels = for_network(pixels, PixelFormat(*layout, tuple(range(count)), own))
+    shown = np.ascontiguousarray(channels[..., :3])
+    for band in range(3, count):
+        further = np.ascontiguousarray(channels[..., band])
+        standing_out = cv2.absdiff(further, np.full_like(further, np.median(further[::4, ::4])))
+        shown = cv2.addWeighted(shown, 1, cv2.merge([standing_out] * 3), 0.5, 0)
+    return shown
