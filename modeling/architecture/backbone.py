@@ -33,6 +33,8 @@ class Backbone(tf_keras.layers.Layer):
     - `size_setting`: the setting to change when weights are of another size of this backbone.
     - `new_layers`: the prefixes of the names of variables that its published weights lack. These
       start at random, and learn at the neck's rate.
+    - `first_kernel`: the name of the kernel that sees the image. With more than three bands it is
+      never frozen.
     """
 
     strides: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
@@ -44,6 +46,7 @@ class Backbone(tf_keras.layers.Layer):
     weight_settings: ClassVar[tuple[str, ...]] = ()
     size_setting: ClassVar[str] = "architecture.backbone_options"
     new_layers: ClassVar[tuple[str, ...]] = ()
+    first_kernel: ClassVar[str | None] = None
 
     def __init__(self, params: Params) -> None:
         super().__init__(name="backbone")

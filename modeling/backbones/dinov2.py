@@ -57,6 +57,7 @@ class DINOv2(Backbone):
     weight_settings = (*_IN_CONFIG,)
     size_setting = "the dinov2 settings"
     new_layers = ("backbone/detail/",)
+    first_kernel = "backbone/embedding/kernel"
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -51,6 +51,7 @@ class HGNetV2(Backbone):
     """Returns the features of levels 2 to 5. Stages above `max_level` are left out."""
 
     options_class = Options
+    first_kernel = "backbone/stem/conv1/kernel"
     pixel_mean, pixel_std = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)  # as D-FINE was trained
 
     def __init__(self, params: Params) -> None:

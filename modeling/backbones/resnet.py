@@ -44,6 +44,7 @@ class ResNet(Backbone):
 
     weight_settings = ("resnet.flavor",)
     size_setting = "resnet.resnet_depth"
+    first_kernel = "backbone/stem/kernel"
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -80,6 +80,7 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             axis = next(filter(None, (class_layers.get(x.rpartition("/")[0]) for x in names)), None)
             if weights.class_names and axis and name.endswith(("/kernel", "/bias")):
                 array = _realigned(array, variable.numpy(), len(weights.class_names), origins, axis)
+            array = _widened(array, variable, params.input.num_channels)
             assignments.append((variable, _fitting(array, variable, weights.origin)))
             report.restored.append(variable.name)
 
@@ -106,6 +107,13 @@ def _is_legacy(weights: pretrained.Weights, network: tf_keras.Model, params: Par
             weights.origin,
         )
     return True
+
+
+def _widened(array: np.ndarray, variable: tf.Variable, channels: int) -> np.ndarray:
+    """A first kernel gets zeros for the bands past RGB, so the network starts as it was trained."""
+    if array.ndim == 4 and array.shape[2] == 3 and variable.shape[2:3] == [channels]:
+        return np.pad(array, [(0, 0), (0, 0), (0, channels - 3), (0, 0)])
+    return array
 
 
 def _fitting(array: np.ndarray, variable: tf.Variable, origin: str) -> np.ndarray:
