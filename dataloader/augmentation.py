@@ -11,7 +11,7 @@ from configs.section import resolved
 from dataloader import affine
 from dataloader.scenes import Scene
 
-_GREY = (114, 114, 114)  # fills what no image covers
+_GREY = 114  # fills what no image covers
 Size = tuple[int, int]
 
 
@@ -46,19 +46,25 @@ def flip_left_right(scene: Scene) -> Scene:
 
 
 def transpose(scene: Scene) -> Scene:
-    return scene.warped(cv2.transpose(scene.image), np.eye(3)[[1, 0, 2]])
+    image = scene.image  # OpenCV is faster, but takes only some numbers of channels
+    turned = cv2.transpose(image) if image.shape[2] == 3 else image.swapaxes(0, 1).copy()
+    return scene.warped(turned, np.eye(3)[[1, 0, 2]])
 
 
 def jitter_colour(
     scene: Scene, brightness: float, contrast: float, saturation: float, hue: float
 ) -> Scene:
-    """Each is 0 for no change. All four are linear in RGB, so they make one matrix."""
+    """Each is 0 for no change. All four are linear in RGB, so they make one matrix.
+
+    Channels after the first three stay as they are.
+    """
+    colours, further = scene.image[..., :3], scene.image[..., 3:]
     grey = np.full((3, 3), 1 / 3)
     turn = cv2.Rodrigues(np.full(3, hue * np.pi / 4 / np.sqrt(3)))[0]  # about the axis of greys
     matrix = (grey + (1 + saturation) * (np.eye(3) - grey)) @ turn * (1 + contrast)
-    offset = np.full((3, 1), -contrast * np.mean(cv2.mean(scene.image)[:3]))
-    image = cv2.transform(scene.image, np.hstack([matrix, offset]) * (1 + brightness))
-    return replace(scene, image=image)
+    offset = np.full((3, 1), -contrast * np.mean(cv2.mean(colours)[:3]))
+    image = cv2.transform(colours, np.hstack([matrix, offset]) * (1 + brightness))
+    return replace(scene, image=np.dstack([image, further]) if further.size else image)
 
 
 def jitter_scale(scene: Scene, zoom: float, size: Size, rng: np.random.Generator) -> Scene:
@@ -77,13 +83,13 @@ def distort(scene: Scene, rotation: float, shear: float) -> Scene:
     linear = np.array([[cos, -sin], [sin, cos]]) @ np.array([[1, np.tan(shear)], [0, 1]])
     centre = np.array([width, height]) / 2
     matrix = np.vstack([np.column_stack([linear, centre - linear @ centre]), [0, 0, 1]])
-    turned = scene.warped(affine.warp(scene.image, matrix, (height, width), _GREY), matrix)
+    turned = scene.warped(affine.warp(scene.image, matrix, (height, width), (_GREY,) * 4), matrix)
     return turned.cropped(np.zeros(2, int), np.array([height, width]))
 
 
 def mosaic(scenes: list[Scene], size: Size, rng: np.random.Generator) -> Scene:
     """Four images that meet at a random point, each at a half to all of its usual scale."""
-    canvas = np.full((*size, 3), _GREY, np.uint8)
+    canvas = np.full((*size, scenes[0].image.shape[2]), _GREY, np.uint8)
     meeting = np.round(rng.uniform(0.3, 0.7, 2) * size).astype(int)
     parts = []
     # `after` says whether an image lies below the point, and whether it lies to its right.

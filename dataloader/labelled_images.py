@@ -46,10 +46,13 @@ class LabelledImages(Examples):
         return statistics.repeat_factors(self.split, self._settings.repeat_factor_threshold)
 
     def spec(self) -> dict[str, tf.TensorSpec]:
-        return super().spec() | {"images": tf.TensorSpec([None, None, 3], tf.uint8)}
+        channels = self._task.image.channels
+        return super().spec() | {"images": tf.TensorSpec([None, None, channels], tf.uint8)}
 
     def load(self, row: int, rng: np.random.Generator | None) -> Arrays:
-        return self._augmented(row, self._settings, rng) if rng else self._fit(self._scenes[row])
+        return (
+            self._augmented(row, self._settings, rng) if rng else self._fit(self._scene(row, None))
+        )
 
     def load_plain(self, row: int, rng: np.random.Generator) -> Arrays:
         return self._augmented(row, self._plain_settings, rng)
@@ -58,10 +61,15 @@ class LabelledImages(Examples):
         return example | resize.to_size(example["images"], example["image_size"], self._settings)
 
     def _augmented(self, row: int, settings: Input, rng: np.random.Generator) -> Arrays:
-        def another() -> Scene:
-            return self._scenes[int(rng.integers(len(self)))]
+        scene = self._scene(row, rng)
+        return self._fit(augment(scene, settings, rng, lambda: self._another(row, rng)))
 
-        return self._fit(augment(self._scenes[row], settings, rng, another))
+    def _scene(self, row: int, rng: np.random.Generator | None) -> Scene:
+        return self._scenes[row]
+
+    def _another(self, row: int, rng: np.random.Generator) -> Scene:
+        """A further scene for the mosaic of that row."""
+        return self._scenes[int(rng.integers(len(self)))]
 
     def _fit(self, scene: Scene) -> Arrays:
         """Scales and pads the labels. `finish` does the same to the pixels."""

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -48,6 +48,14 @@ class Examples(abc.ABC):
     def repeat_factors(self) -> np.ndarray | None:
         """Each row's oversampling factor, as float [rows]; None takes each once per epoch."""
         return None
+
+    def arranged(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """An epoch's shuffled rows. Examples that share a large file may bring theirs together."""
+        return rows
+
+    def adapt(self, evaluator: Any) -> Any:
+        """The model's evaluator, or a wrapper of it where several rows are scored as one."""
+        return evaluator
 
     def truth(self) -> object:
         """The ground truth that an evaluator's `reset` is given."""
@@ -117,7 +125,8 @@ class Pipeline:
         rng = np.random.default_rng([self._seed, 0, epoch])
         order = rng.permutation(int(self._ends[-1]))
         # Evenly spaced points give each row its factor, rounded up or down at random.
-        return np.searchsorted(self._ends, order + rng.random(), side="right")
+        rows = np.searchsorted(self._ends, order + rng.random(), side="right")
+        return self.examples.arranged(rows, rng)
 
     def _batches(
         self, numbers: tf.data.Dataset, load: Callable[[int], Arrays], batch_size: int, share: Share

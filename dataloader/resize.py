@@ -12,11 +12,11 @@ def fit(
 ) -> dict[str, tf.Tensor]:
     """Scales an image until it just fits the input, times `zoom`, and pads it below and right.
 
-    image: uint8 [any, any, 3]. `zoom` is at most 1. `portable` computes the same with operators
-    that LiteRT and ONNX have, which in TensorFlow is slower.
+    image: uint8 [any, any, channels]. `zoom` is at most 1. `portable` computes the same with
+    operators that LiteRT and ONNX have, which in TensorFlow is slower.
 
     Returns
-        images: uint8 [*settings.size, 3]
+        images: uint8 [*settings.size, channels]
         image_size: float32 [2], the height and width that the picture covers
         scale: float32 [2], pixels of the result per pixel of the original, along y and x
     """
@@ -42,12 +42,15 @@ def to_size(
     """What `fit` returns, for an image whose fitted size is known."""
     original, size = tf.cast(tf.shape(image)[:2], tf.float32), settings.size
     if portable:
-        padded = tf.cast(_by_gathers(image, original, scaled, size) + 0.5, tf.uint8)
+        method = _by_running_sums if settings.antialias else _by_gathers
+        padded = tf.cast(method(image, original, scaled, size) + 0.5, tf.uint8)
     else:
+        if settings.antialias:  # an axis that grows is left to the bilinear step
+            image = tf.image.resize(image, tf.cast(tf.minimum(original, scaled), tf.int32), "area")
         resized = tf.cast(tf.image.resize(image, tf.cast(scaled, tf.int32)) + 0.5, tf.uint8)
         margin = size - tf.cast(scaled, tf.int32)
         padded = tf.pad(resized, [[0, margin[0]], [0, margin[1]], [0, 0]])
-    padded = tf.ensure_shape(padded, [*size, 3])
+    padded = tf.ensure_shape(padded, [*size, image.shape[2]])
     return {"images": padded, "image_size": scaled, "scale": scaled / original}
 
 
@@ -71,3 +74,28 @@ def _by_gathers(
         lines.append(left + (right - left) * across[:, None])
     mixed = lines[0] + (lines[1] - lines[0]) * down[:, None, None]
     return mixed * inside_y[:, None, None] * inside_x[:, None]
+
+
+def _by_running_sums(
+    image: tf.Tensor, original: tf.Tensor, scaled: tf.Tensor, size: tuple[int, int]
+) -> tf.Tensor:
+    """Each pixel is the mean over its area, or over one old pixel's, which is the bilinear value.
+
+    A mean is the difference of two running sums, so again no shape depends on a value.
+    """
+    values = tf.cast(image, tf.float32)
+    for axis, shape in enumerate([(-1, 1, 1), (-1, 1)]):
+        places, length = tf.range(size[axis], dtype=tf.float32), original[axis]
+        step = length / scaled[axis]
+        width = tf.maximum(step, 1.0)
+        start = tf.clip_by_value((places + 0.5) * step - width / 2, 0, length - width)
+        sums, ends = tf.cumsum(values, axis), []
+        for edge in (start, start + width):
+            pixel = tf.minimum(tf.floor(edge), length - 1)
+            through, own = (
+                tf.gather(x, tf.cast(pixel, tf.int32), axis=axis) for x in (sums, values)
+            )
+            ends.append(through - own * tf.reshape(pixel + 1 - edge, shape))
+        inside = tf.cast(places < scaled[axis], tf.float32)
+        values = (ends[1] - ends[0]) * tf.reshape(inside / width, shape)
+    return values

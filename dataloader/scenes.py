@@ -14,6 +14,7 @@ from configs.task import Task
 from dataloader import affine, fields, images
 from dataloader.checks import crowds, problems
 from dataloader.fields import boxes
+from dataloader.pixels import bands, survey
 from dataloader.records import Record, Split
 
 # An object that a crop leaves less of than this is too little to find, but no background either.
@@ -22,11 +23,15 @@ _MIN_VISIBLE = 0.25
 
 @dataclass(frozen=True)
 class Scene:
-    image: np.ndarray  # uint8 [height, width, 3]
+    image: np.ndarray  # uint8 [height, width, channels]
     classes: np.ndarray  # int32 [objects], from 1
     crowd: np.ndarray  # bool [objects]
     fields: dict[str, np.ndarray]  # [objects, ...] for each field of the task
     zoom: float = 1.0  # the fraction of the model's input that the image is to span
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.image, *self.fields.values()))
 
     def keeping(self, rows: np.ndarray) -> Self:
         kept = {key: values[rows] for key, values in self.fields.items()}
@@ -61,9 +66,14 @@ class Scenes:
     """Decodes a split's records by row, and keeps as many as fit into `cache_bytes`."""
 
     def __init__(self, split: Split, params: Params, task: Task, cache_bytes: int) -> None:
-        if (task.image.channels, task.image.dtype) != (3, "uint8"):
-            asked = f"{task.image.channels} channels of {task.image.dtype}"
-            raise InputError(f"The model's task asks for {asked}. Images are read as uint8 RGB.")
+        if (task.image.channels, task.image.dtype) != (params.input.num_channels, "uint8"):
+            raise InputError(
+                f"The model's task asks for {task.image.channels} channels of {task.image.dtype}. "
+                f"Images are read as {params.input.num_channels} of uint8; see input.channels."
+            )
+        self._intake = bands.Intake(params.input.pixel_format)
+        for layout, record in survey.layouts(split).items():
+            self._intake.check(layout, record.path)
         self._records, self._params, self._task = split.records, params, task
         self._classes = {name: index + 1 for index, name in enumerate(params.input.class_names)}
         self._cache: dict[int, Scene] = {}
@@ -78,15 +88,15 @@ class Scenes:
             pixels = images.pixels_of(record)
             if pixels.shape[:2] != (record.height, record.width):
                 raise InputError(f"{record.path}: its size is not the one that its labels give.")
-            scene = self._decode(record, pixels)
+            pixels = self._intake(pixels, record.path)
+            scene = self._decode(record, bands.for_network(pixels, self._params.input.pixel_format))
         except InputError as error:
             self._note_unreadable(row, error)
-            blank = np.zeros((record.height, record.width, 3), np.uint8)
+            blank = np.zeros((record.height, record.width, self._task.image.channels), np.uint8)
             return self._decode(replace(record, objects=()), blank)
-        size = sum(each.nbytes for each in (scene.image, *scene.fields.values()))
         with self._lock:
-            if size <= self._room and row not in self._cache:
-                self._room -= size
+            if scene.nbytes <= self._room and row not in self._cache:
+                self._room -= scene.nbytes
                 self._cache[row] = scene
         return scene
 
