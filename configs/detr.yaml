@@ -5,6 +5,8 @@ enable_summary: true
 
 input:
   output_size: [640, 640]
+  tile: auto
+  antialias: auto
   max_num_instances: auto
 
 architecture:

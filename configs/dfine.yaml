@@ -5,6 +5,8 @@ enable_summary: true
 
 input:
   output_size: [640, 640]
+  tile: auto
+  antialias: auto
   keep_aspect_ratio: false
   max_num_instances: auto
   aug_color_jitter: 0.25

@@ -5,6 +5,8 @@ enable_summary: true
 
 input:
   output_size: auto
+  tile: auto
+  antialias: auto
   max_num_instances: auto
   mask_crop_size: 56
   # With Adam's lower betas, zooms and mosaics lift mask AP on held-out nuclei from 0.49 to 0.51.

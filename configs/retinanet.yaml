@@ -5,6 +5,8 @@ type: retinanet
 
 input:
   output_size: auto
+  tile: auto
+  antialias: auto
   max_num_instances: auto
   # Zooms and mosaics, turned off for the last epochs, add up to 0.06 AP in 800 to 1,540 steps.
   aug_scale_min: 0.8

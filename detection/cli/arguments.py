@@ -84,8 +84,8 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--to_coco", metavar="FILE", help="write them as labels to correct")
     meaning = "the lowest confidence to keep; by default the model's own threshold"
     predict.add_argument("--min_score", type=float, metavar="S", help=meaning)
-    meaning = "predict on overlapping tiles, by default as large as the training images"
-    optional_side: dict[str, Any] = {"nargs": "?", "type": int, "const": True, "default": False}
+    meaning = "predict on tiles, by default as large as the training images or crops"
+    optional_side: dict[str, Any] = {"nargs": "?", "type": int, "const": True, "default": None}
     predict.add_argument("--tile", metavar="SIDE", help=meaning, **optional_side)
     export.add_argument("--format", required=True, choices=["saved_model", "litert", "onnx"])
     export.add_argument("--out", required=True, metavar="PATH")

@@ -65,8 +65,10 @@ def run_inspect(args: Namespace) -> None:
     data = inspection.open_data(
         args.path, params.replace({"data.images": args.images, "data.format": args.format})
     )
+    data, pixels = inspection.with_pixels(data, params)
     conversions.write(data, args.show, args.to_coco, args.to_tfrecord, args.overwrite)
-    terminal.say(json.dumps(inspection.summary(data)) if args.json else inspection.text(data))
+    found = data, pixels
+    terminal.say(json.dumps(inspection.summary(*found)) if args.json else inspection.text(*found))
 
 
 def run_eval(args: Namespace) -> None:

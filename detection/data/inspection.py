@@ -1,13 +1,18 @@
 """`detection inspect`: what a data set holds and what is wrong with it."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from configs.pixel_format import RGB
 from configs.schema import Params
-from dataloader import datasets, statistics
+from dataloader import datasets, statistics, tiling
 from dataloader.checks import crowds, dataset_warnings, problems
-from dataloader.records import DataSet, Split
+from dataloader.pixels import survey
+from dataloader.records import DataSet, Problem, Split
+
+Pixels = dict[str, dict[str, Any]]  # by split
 
 
 def open_data(path: str, params: Params) -> DataSet:
@@ -15,14 +20,36 @@ def open_data(path: str, params: Params) -> DataSet:
     data = datasets.read(path, params.data.images, params.data.format)
     data = crowds.as_objects(data) if params.input.crowds_as_objects else data
     if split := next((each for name, each in in_order(data) if each.records), None):
-        size = params.input.output_size
+        if params.input.tile == "auto":
+            given = params.input.output_size
+            tile = tiling.suitable_size(split, None if given == "auto" else given)
+        else:
+            tile = params.input.tile_size
+        split, size = tiling.as_crops(split, tile), params.input.output_size
         rule = statistics.input_size if params.asked is None else statistics.accurate_input_size
         size = rule(split) if size == "auto" else size
         data.problems.extend(dataset_warnings.too_small(split, size))
     return data
 
 
-def summary(data: DataSet) -> dict[str, Any]:
+def with_pixels(data: DataSet, params: Params) -> tuple[DataSet, Pixels]:
+    """Each split's depth, bands and range, and the data with the problems that those show."""
+    described, found = Pixels(), list(data.problems)
+    for name, split in data.splits.items():
+        try:
+            format_, blank = survey.of(split, params.input)
+        except survey.MixedPixels as mixed:
+            found.append(Problem("mixed_pixels", split.records[0].label_file, mixed.kinds))
+            described[name] = dict.fromkeys(("pixel_type", "bands", "pixel_range"))
+            continue
+        dtype, count = format_.layout if format_ else RGB
+        ranges = format_.ranges if format_ else [(0, 255)] * count
+        described[name] = {"pixel_type": dtype, "bands": count, "pixel_range": list(ranges)}
+        found += blank
+    return replace(data, problems=found), described
+
+
+def summary(data: DataSet, pixels: Pixels) -> dict[str, Any]:
     def spread(values: np.ndarray) -> dict[str, float] | None:
         figures = np.percentile(values, [0, 50, 100]).round(1).tolist() if len(values) else None
         return figures and dict(zip(("min", "median", "max"), figures, strict=True))
@@ -42,15 +69,17 @@ def summary(data: DataSet) -> dict[str, Any]:
 
     return {
         "format": data.format,
-        "splits": {name: of(split) for name, split in in_order(data)},
+        "splits": {name: of(split) | pixels[name] for name, split in in_order(data)},
         "problems": [vars(each) | {"file": str(each.file)} for each in data.problems],
     }
 
 
-def text(data: DataSet) -> str:
-    splits = summary(data)["splits"]
+def text(data: DataSet, pixels: Pixels) -> str:
+    splits = summary(data, pixels)["splits"]
 
     def shown(value: Any) -> str:
+        if isinstance(value, list):  # the range of all the bands
+            return f"{np.min(value):g} to {np.max(value):g}"
         is_spread = isinstance(value, dict)
         return " / ".join(f"{each:g}" for each in value.values()) if is_spread else str(value or 0)
 

@@ -8,8 +8,10 @@ from configs.errors import InputError
 from configs.schema import Params
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Examples, Pipeline
+from dataloader.tiled_images import RandomCrops
 from detection import settings
 from detection.data.splits import Splits
+from detection.evaluating import tiled
 from modeling.metrics.evaluator import Evaluation
 from modeling.weights.model_folder import Manifest
 
@@ -26,8 +28,9 @@ def of(params: Params, labelled: Splits | None) -> Source:
     """The labelled images, or else the model's own examples."""
     if not (labelled and (task := settings.task_of(params))):
         return _of_the_model(params)
-    train = LabelledImages(labelled.train, params, task, params.input.cache_megabytes * 2**20)
-    evaluated = {k: LabelledImages(split, params, task) for k, split in labelled.evaluated.items()}
+    kind = RandomCrops if params.input.tile_size else LabelledImages
+    train = kind(labelled.train, params, task, params.input.cache_megabytes * 2**20)
+    evaluated = {k: tiled.examples(split, params, task) for k, split in labelled.evaluated.items()}
     return Source(train, evaluated, labelled.fingerprint(), labelled.manifest(task))
 
 

@@ -30,7 +30,7 @@ def agreement(
     """For each confident detection of either side, whether the other side has it too."""
     agreeing: list[bool] = []
     for image in samples:
-        ours, theirs = (each.predict(image, min_score=0) for each in (model, exported))
+        ours, theirs = (each.predict(image, min_score=0, tile=False) for each in (model, exported))
         alike = _alike(ours, theirs, tolerance)
         for found, twins in ((ours, alike), (theirs, alike.T)):
             count = max(_AT_LEAST, int((found.scores >= model.min_score).sum()))

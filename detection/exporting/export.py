@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import cv2
@@ -24,6 +24,7 @@ from detection.errors import ExportError
 from detection.exporting import comparison
 from detection.exporting.exported import Exported
 from detection.exporting.formats import CLASSES, FORMATS, Content, format_of
+from detection.predicting.detector import Detector
 from detection.storage.writer import Writer, local_path
 from modeling.weights import published
 
@@ -57,7 +58,11 @@ def export(
     FORMATS[format].require_packages()
     with tempfile.TemporaryDirectory() as folder:
         samples = _samples(data, Data(**settings.get("data", {})), stored.path, precision)
-        samples = samples or _images(demo.draw(Path(folder, "demo"), images={"val": _TO_COMPARE}))
+        if not samples and settings.get("input", {}).get("pixel_type"):
+            raise InputError("The export is checked on images like yours. Name some with --data.")
+        if not samples:
+            log.warning("The export is checked on drawn shapes. For a better check, give --data.")
+            samples = _images(demo.draw(Path(folder, "demo"), images={"val": _TO_COMPARE}))
 
         from detection.exporting.graph import Graph, exported_ids
         from detection.predicting.predictor import Predictor, open_model
@@ -72,18 +77,23 @@ def export(
             "renames": params.input.renames,
             "crowds_as_objects": params.input.crowds_as_objects,
             "input_size": params.input.size,
+            "tile": predictor.tile_size,
+            "pixels": predictor.pixel_format and asdict(predictor.pixel_format),
             **{name: name in task.fields for name in built_in_fields(fields.__name__)[1:]},
             "trained_on": held_out.mark_of(stored),
         }
         log.info("Converting to %s in %s.", format, precision)
-        text, calibration = json.dumps(classes, indent=2), _spread(samples, _TO_CALIBRATE)
+        text, calibration = (
+            json.dumps(classes, indent=2),
+            _spread(samples, _TO_CALIBRATE, predictor),
+        )
         graph = Graph(predictor)
         graph.detect.get_concrete_function()  # a fault of the model's own is not the converter's
         with writer.writing(out) as partial:
             with _converting(format):
                 FORMATS[format].write(Content(graph, text, precision, calibration), partial)
                 tolerance = comparison.TOLERANCES[precision]
-                compared = _of_other_sizes_too(_spread(samples, _TO_COMPARE))
+                compared = _of_other_sizes_too(_spread(samples, _TO_COMPARE, predictor))
                 exported = Exported(partial, format)
                 agreeing = comparison.agreement(predictor, exported, compared, tolerance)
             _judge(agreeing, tolerance, format)
@@ -140,7 +150,6 @@ def _samples(
         return found
     if precision == "int8":
         raise InputError("int8 is calibrated on images like yours. Name some with --data.")
-    log.warning("The export is checked on drawn shapes. For a better check, give --data.")
     return []
 
 
@@ -160,19 +169,28 @@ def _training_records(data: DataSet) -> Sequence[Record]:
     return (data.splits.get("train") or next(iter(data.splits.values()))).records
 
 
-def _spread(samples: Sequence[Record | Path], count: int) -> Iterator[np.ndarray]:
+def _spread(samples: Sequence[Record | Path], count: int, model: Detector) -> Iterator[np.ndarray]:
+    """The images as the exported file takes them. For a model of tiles, each is one tile."""
     for index in np.unique(np.linspace(0, len(samples) - 1, count).astype(int)):
         each = samples[index]
         try:
-            yield images.pixels_of(each) if isinstance(each, Record) else images.read_image(each)
+            pixels = images.pixels_of(each) if isinstance(each, Record) else images.read_image(each)
         except InputError as error:
             log.warning("Skipping %s", error)
+            continue
+        pixels = model.intake(pixels, getattr(each, "path", each))
+        if model.tile_size:
+            height, width = model.tile_size
+            y, x = each.objects[0].box[:2] if isinstance(each, Record) and each.objects else (0, 0)
+            pixels = pixels[max(0, int(y) - height // 2) :, max(0, int(x) - width // 2) :]
+            pixels = pixels[:height, :width].copy()
+        yield pixels
 
 
 def _of_other_sizes_too(samples: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
     """Every other one is stretched, since a file may be right only at the size it was made on."""
     for index, image in enumerate(samples):
-        yield cv2.resize(image, None, fx=1.75, fy=2) if index % 2 else image
+        yield np.atleast_3d(cv2.resize(image, None, fx=1.75, fy=2)) if index % 2 else image
 
 
 def _judge(agreeing: list[bool], tolerance: comparison.Tolerance, format_: str) -> None:

@@ -103,7 +103,8 @@ class LiteRT(Format):
             classes = archive.read(CLASSES).decode()
         runner = Interpreter(str(path), num_threads=os.cpu_count()).get_signature_runner()
         with _silence():  # its first call announces its kernels
-            runner(images=np.zeros((1, 1, 1, 3), np.uint8))
+            taken = runner.get_input_details()["images"]
+            runner(images=np.zeros((1, 1, 1, taken["shape"][-1]), taken["dtype"]))
         return lambda images: runner(images=images), classes
 
 

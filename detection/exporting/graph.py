@@ -4,7 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from configs.pixel_format import PixelFormat
 from dataloader import resize
+from dataloader.pixels import bands
 from detection.predicting.predictor import Predictor
 from modeling import fields
 from modeling.base_model import Tensors
@@ -18,7 +20,8 @@ class Graph(tf.Module):
         ids = [0, *exported_ids(predictor).values()]
 
         def detect(images: tf.Tensor) -> Tensors:
-            fitted = resize.fit(images[0], predictor.params.input, portable=True)
+            image = _for_network(images, predictor.pixel_format)[0]
+            fitted = resize.fit(image, predictor.params.input, portable=True)
             inputs, found = predictor.on_device([fitted])
             scale, size = inputs["scale"][0], tf.cast(tf.shape(images)[1:3], tf.float32)
             outputs = {key: found[key] for key in ("scores", "num_detections")}
@@ -26,9 +29,18 @@ class Graph(tf.Module):
                 outputs[field.name] = field.map_back(found[field.name], scale, size, tf)
             return outputs | {"classes": tf.gather(tf.constant(ids), found["classes"])}
 
-        image = predictor.task.image
-        any_image = tf.TensorSpec([1, None, None, image.channels], image.dtype, name="images")
+        dtype, count = predictor.intake.layout
+        any_image = tf.TensorSpec([1, None, None, count], dtype, name="images")
         self.detect = tf.function(detect, input_signature=[any_image], autograph=False)
+
+
+def _for_network(images: tf.Tensor, format_: PixelFormat | None) -> tf.Tensor:
+    """What `bands.for_network` gives, as float32."""
+    if format_ is None:
+        return images
+    stored = tf.unstack(tf.cast(images, tf.float32), axis=-1)
+    inputs = format_.inputs()
+    return tf.stack([bands.stretched(stored[k], (low, high), tf) for k, low, high in inputs], -1)
 
 
 def exported_ids(predictor: Predictor) -> dict[str, Any]:

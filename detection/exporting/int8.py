@@ -14,7 +14,7 @@ _QUANTIZED = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MAX_POOL_2D"}
 
 
 def quantized(model: bytes, samples: Iterable[np.ndarray]) -> bytes:
-    """samples: uint8 RGB images, from which each layer's range is taken."""
+    """samples: images as the model takes them, from which each layer's range is taken."""
     ranges = calibrator.Calibrator(model).calibrate(lambda: ([each[None]] for each in samples))
     operators = {name for name in vars(schema_py_generated.BuiltinOperator) if name.isupper()}
     in_floats = sorted(operators - _QUANTIZED)

@@ -31,10 +31,12 @@ class Masks(labels.Masks, predictions.Masks, Field):
         return f"M{' '.join(f'{each:.0f}' for each in corners.ravel())}Z" if len(corners) else ""
 
     def join_tiles(self, pieces: list[Any], windows: np.ndarray, size: tuple[int, int]) -> Any:
-        (left, top), (right, bottom) = windows[:, :2].min(0), windows[:, 2:].max(0)
+        boxes = rle.toBbox(pieces).astype(int)  # x, y, width and height, each in its tile
+        corners = boxes[:, :2] + windows[:, :2]
+        (left, top), (right, bottom) = corners.min(0), (corners + boxes[:, 2:]).max(0)
         patch = np.zeros((bottom - top, right - left), np.uint8)
-        for piece, (x0, y0, x1, y1) in zip(pieces, windows - [left, top, left, top], strict=True):
-            patch[y0:y1, x0:x1] |= rle.decode(piece)
+        for piece, (x, y, w, h), (u, v) in zip(pieces, boxes, corners - [left, top], strict=True):
+            patch[v : v + h, u : u + w] |= masks.within(piece, (y, x, y + h, x + w))
         return predictions.encode(patch, top, left, *size)
 
     def agree(self, ours: Any, theirs: Any, least_iou: float) -> np.ndarray:

@@ -51,5 +51,5 @@ def _drawn(model: Model, labels: Arrays, outputs: Arrays | None = None) -> list[
     shown = outputs or truth | {"num_detections": np.full(count, limit)}
     unscaled = {"scale": np.ones((count, 2)), "image_size": np.tile(size, (count, 1))}
     found = detections.unbatch(unscaled, shown, [(n, n) for n in names], _MIN_SCORE, declared)
-    pairs = zip(labels["images"], found, strict=True)
+    pairs = zip(labels["images"][..., :3], found, strict=True)
     return [np.asarray(drawing.draw(*pair, names, with_scores=bool(outputs))) for pair in pairs]

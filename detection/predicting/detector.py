@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from configs.errors import InputError, some_of
+from configs.limits import LEAST_TILE_SIDE
 from configs.messages import log
-from dataloader import datasets, images
+from configs.pixel_format import RGB, PixelFormat
+from dataloader import datasets, images, tiling
 from dataloader.checks import crowds
+from dataloader.pixels import bands
 from dataloader.reading.folder import files_under, image_files
 from dataloader.records import Split
 from detection import terminal
@@ -27,7 +30,7 @@ from modeling.weights.model_folder import Manifest
 
 Picture: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
 Pictures: TypeAlias = Picture | Iterable[Picture]
-Tile: TypeAlias = bool | int
+Tile: TypeAlias = bool | int | None
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -37,16 +40,23 @@ class Detector(abc.ABC):
     crowds_as_objects = False
 
     def __init__(
-        self, manifest: Manifest, renames: dict[str, str], input_size: tuple[int, int]
+        self,
+        manifest: Manifest,
+        renames: dict[str, str],
+        input_size: tuple[int, int],
+        tile_size: tuple[int, int] | None = None,  # of the crops that it is trained on
+        pixel_format: PixelFormat | None = None,
     ) -> None:
         self.manifest, self._renames = manifest, renames
         self.class_names = list(manifest.category_ids)
         self.min_score = DEFAULT_MIN_SCORE if manifest.min_score is None else manifest.min_score
-        self._tile_size = manifest.image_size or input_size
+        self.tile_size, self.pixel_format = tile_size, pixel_format
+        self._trained_size = tile_size or manifest.image_size or input_size
+        self.intake = bands.Intake(pixel_format)
 
     @abc.abstractmethod
     def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
-        """Takes up to `batch_size` images as uint8 RGB."""
+        """Takes up to `batch_size` images that have passed `intake`."""
 
     @abc.abstractmethod
     def evaluate(self, split: Split) -> Evaluation:
@@ -60,22 +70,23 @@ class Detector(abc.ABC):
     def predict(
         self, image: Picture, min_score: float | None = ..., tile: Tile = ...
     ) -> Detections: ...
-    def predict(self, image: Any, min_score: float | None = None, tile: Tile = False) -> Any:
-        """Detects the objects in a file, a PIL image, or uint8 RGB pixels [height, width, 3].
+    def predict(self, image: Any, min_score: float | None = None, tile: Tile = None) -> Any:
+        """Detects the objects in a file, a PIL image, or pixels [height, width, bands].
 
-        For a folder or several images it gives a list, as `stream` would one by one.
-        `min_score` is by default the model's own. `tile` is True for tiles the size of the
-        training images, or their side in pixels.
+        Pixels are uint8 RGB, or of the type and bands that the model is trained on. For a folder
+        or several images it gives a list, as `stream` would one by one. `min_score` is by default
+        the model's own. By default a model tiles if it is trained on tiles. `tile` is True for
+        tiles the size of its training images or crops, their side in pixels, or False for none.
         """
         is_folder = isinstance(image, str | os.PathLike) and os.path.isdir(image)
         if is_folder or isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
             several = list(_within([image] if is_folder else image))
             found = self.stream(several, min_score, tile)
             return list(terminal.counting(found, len(several), "images"))
-        return next(self.with_pixels([_read(image)], min_score, tile))[1]
+        return next(self.with_pixels([self._read(image)], min_score, tile))[1]
 
     def stream(
-        self, images: Pictures, min_score: float | None = None, tile: Tile = False
+        self, images: Pictures, min_score: float | None = None, tile: Tile = None
     ) -> Iterator[Detections]:
         """Any number of images and folders, in batches and in constant memory.
 
@@ -87,7 +98,7 @@ class Detector(abc.ABC):
 
     def read(self, given: Iterable[Picture]) -> Iterator[tuple[np.ndarray, Path | None]]:
         """Decodes on other threads, a batch ahead."""
-        for image, future in _ahead(_read, _within(given), self.batch_size):
+        for image, future in _ahead(self._read, _within(given), self.batch_size):
             try:
                 yield future.result()
             except InputError as error:
@@ -100,7 +111,8 @@ class Detector(abc.ABC):
     ) -> Iterator[tuple[np.ndarray, Detections]]:
         lowest = self.min_score if min_score is None else min_score
         check_options(lowest, tile)
-        size = self._tile_size if tile is True else (tile, tile)
+        tile = bool(self.tile_size) if tile is None else tile
+        size = self._trained_size if tile is True else (tile, tile)
         for batch in _batches(read, 1 if tile else self.batch_size):
             pixels = [each for each, _ in batch]
             found = [self._tiled(pixels[0], size, lowest)] if tile else self.detect(pixels, lowest)
@@ -109,11 +121,25 @@ class Detector(abc.ABC):
 
     def _tiled(self, image: np.ndarray, size: tuple[int, int], min_score: float) -> Detections:
         height, width, _ = image.shape
-        windows = tiles.windows((height, width), size)
+        windows = tiling.windows((height, width), size)
         crops = (image[y0:y1, x0:x1] for x0, y0, x1, y1 in windows)
         # A weak view of the whole of an object must still be there to outrank a part of it.
         batches = (self.detect(each, min_score / 2) for each in _batches(crops, self.batch_size))
         return tiles.merge(list(itertools.chain(*batches)), windows, min_score)
+
+    def _read(self, image: Picture) -> tuple[np.ndarray, Path | None]:
+        if isinstance(image, str | os.PathLike):
+            return self.intake(images.read_image(Path(image)), image), Path(image)
+        pixels = images.pixels_from(image) if isinstance(image, Image.Image) else np.asarray(image)
+        is_plain = self.pixel_format is None and not isinstance(image, Image.Image)
+        if self.pixel_format and pixels.ndim == 2:
+            pixels = pixels[..., None]
+        is_image = pixels.ndim == 3 and pixels.size and pixels.dtype.kind in "uif"
+        if not is_image or (is_plain and bands.layout_of(pixels) != RGB):
+            dtype, count = self.intake.layout
+            wanted = f"{dtype}{' RGB' * is_plain} [height, width, {count}]"
+            raise InputError(f"An image must be {wanted}, not {pixels.dtype} {pixels.shape}.")
+        return self.intake(pixels, "An image"), None
 
     def _in_our_classes(self, split: Split) -> Split:
         present = split.class_counts()
@@ -132,8 +158,8 @@ class Detector(abc.ABC):
 def check_options(min_score: float | None, tile: Tile) -> None:
     if min_score is not None and not 0 <= min_score <= 1:
         raise InputError(f"--min_score cannot be {min_score}: scores lie from 0 to 1.")
-    if not isinstance(tile, bool) and tile < tiles.LEAST_SIDE:
-        raise InputError(f"--tile cannot be {tile}: give {tiles.LEAST_SIDE} pixels or more.")
+    if tile is not None and not isinstance(tile, bool) and tile < LEAST_TILE_SIDE:
+        raise InputError(f"--tile cannot be {tile}: give {LEAST_TILE_SIDE} pixels or more.")
 
 
 def _within(given: Iterable[Picture]) -> Iterator[Picture]:
@@ -146,21 +172,6 @@ def _within(given: Iterable[Picture]) -> Iterator[Picture]:
         if not found:
             raise InputError(f"No images in {each}. They end in {', '.join(images.SUFFIXES)}.")
         yield from found
-
-
-def _read(image: Picture) -> tuple[np.ndarray, Path | None]:
-    if isinstance(image, str | os.PathLike):
-        return images.read_image(Path(image)), Path(image)
-    if isinstance(image, Image.Image):
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow's conversion would clip, not scale
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image.convert("RGB")), None
-    pixels = np.asarray(image)
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
-        given = f"{pixels.dtype} {pixels.shape}"
-        raise InputError(f"An image must be uint8 RGB [height, width, 3], not {given}.")
-    return pixels, None
 
 
 def _ahead(work: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[tuple[T, Future[U]]]:

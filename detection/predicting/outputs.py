@@ -103,7 +103,8 @@ def write(
         except InputError as error:
             log.warning("Skipping %s", error)
             return
-        results = detector.with_pixels(((each, path) for each in film.frames()), min_score, tile)
+        frames = ((detector.intake(each, path), path) for each in film.frames())
+        results = detector.with_pixels(frames, min_score, tile)
         target = folder / _drawn_name(names[path])
         with writer.writing(target) as partial, _whole_video(partial, film.rate) as add:
             results = terminal.counting(results, film.length, "frames")

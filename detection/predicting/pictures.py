@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from configs.errors import InputError
 from dataloader import images
+from dataloader.pixels import bands
 from detection.predicting import drawing
 from modeling.detections import Detections
 
@@ -17,7 +18,7 @@ _MIN_SIDE = 320  # a smaller picture is enlarged, or its captions would hide it
 
 
 def drawn(pixels: np.ndarray, found: Detections, class_names: Sequence[str]) -> Image.Image:
-    return drawing.draw(pixels, found, class_names, side=_enlarged_side(pixels))
+    return drawing.draw(bands.visible(pixels), found, class_names, side=_enlarged_side(pixels))
 
 
 def save(picture: Image.Image, target: Path | IO[bytes], source: Path) -> None:
@@ -28,7 +29,7 @@ def save(picture: Image.Image, target: Path | IO[bytes], source: Path) -> None:
 def is_drawing(path: Path, source: Path, box: Sequence[float] | None) -> bool:
     """Whether `predict` wrote `path` for an image like `source`. `box` is one that it drew."""
     try:
-        bare = Image.fromarray(pixels := images.read_image(source))
+        bare = Image.fromarray(pixels := bands.visible(images.read_image(source)))
         if side := _enlarged_side(pixels):
             bare = ImageOps.contain(bare, (side, side))
         save(bare, content := io.BytesIO(), source)

@@ -9,11 +9,12 @@ import tensorflow as tf
 from configs.errors import InputError
 from configs.schema import Params
 from dataloader import resize
-from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
+from dataloader.pixels import bands
 from dataloader.records import Split
 from detection import settings
 from detection.devices import hardware
+from detection.evaluating import tiled
 from detection.predicting.detector import Detector
 from detection.steps.eval_step import EvalStep
 from modeling import detections
@@ -31,7 +32,9 @@ class Predictor(Detector):
     def __init__(self, model: Model, category_ids: dict[str, int | str] | Manifest) -> None:
         manifest = category_ids if isinstance(category_ids, Manifest) else Manifest(category_ids)
         settings = model.params.input
-        super().__init__(manifest, settings.renames, settings.size)
+        super().__init__(
+            manifest, settings.renames, settings.size, settings.tile_size, settings.pixel_format
+        )
         self.model, self.params, self.task = model, model.params, task_of(model)
         self.crowds_as_objects = settings.crowds_as_objects
         self.batch_size = model.params.eval.batch_size
@@ -40,7 +43,7 @@ class Predictor(Detector):
         self._on_device = tf.function(self.on_device, autograph=False)
 
     def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
-        fitted = [self._fit(image) for image in batch]
+        fitted = [self._fit(bands.for_network(image, self.pixel_format)) for image in batch]
         if len(batch) > 1:  # so that there are two graphs at most
             fitted += fitted[-1:] * (self.batch_size - len(batch))
         tensors = self._on_device(fitted)
@@ -49,7 +52,7 @@ class Predictor(Detector):
         return detections.unbatch(inputs, outputs, categories, min_score, self.task.fields)
 
     def evaluate(self, split: Split) -> Evaluation:
-        pipeline = Pipeline(LabelledImages(self._in_our_classes(split), self.params, self.task))
+        pipeline = Pipeline(tiled.examples(self._in_our_classes(split), self.params, self.task))
         return EvalStep(self.model, tf.distribute.get_strategy()).evaluate(pipeline)
 
     def on_device(self, fitted: list[Tensors]) -> tuple[Tensors, Tensors]:

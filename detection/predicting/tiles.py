@@ -1,11 +1,12 @@
-"""Cuts a large image into overlapping tiles, and merges what is detected on them.
+"""Merges what is detected on the overlapping tiles of a large image.
 
 Two tiles see the same object where their detections agree within the part that both cover. A tile
-that holds all of the object then supplies it; if none does, its pieces are joined.
+that holds all of the object then supplies it; if none does, its pieces are joined. A tile is only
+compared with its neighbours, so the work grows with the number of tiles.
 """
 
 import itertools
-import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,13 +16,12 @@ from detection import fields
 from modeling.detections import Detections
 from modeling.fields import boxes
 
-LEAST_SIDE = 32
-_OVERLAP = 0.25  # of a tile's side, at least
 _SAME_FROM = 0.5  # IoU
+_PART_FROM = 0.7  # of a cut object's area, that lies within another
 _NEAR_EDGE = 0.01  # of a tile's side
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _View:
     """A detection of one tile."""
 
@@ -33,57 +33,67 @@ class _View:
     is_cut: bool  # it reaches an edge of its tile that is none of the image
 
 
-def windows(image_size: tuple[int, int], tile_size: tuple[int, int]) -> np.ndarray:
-    """int [tiles, 4], x0 y0 x1 y1, evenly spread."""
-
-    def spans(whole: int, side: int) -> list[tuple[int, int]]:
-        side = min(side, whole)
-        count = 1 + math.ceil((whole - side) / (side * (1 - _OVERLAP)))
-        return [(start, start + side) for start in np.linspace(0, whole - side, count).astype(int)]
-
-    rows, columns = map(spans, image_size, tile_size)
-    return np.array([(x0, y0, x1, y1) for y0, y1 in rows for x0, x1 in columns])
+_Object = list[_View]  # the best scored first
 
 
-def merge(found: list[Detections], places: np.ndarray, min_score: float) -> Detections:
-    """found, places: each tile's detections and its window."""
-    width, height = places[-1, 2:].tolist()
-    views = [list(_views(each, tile, places)) for tile, each in enumerate(found)]
-    objects = [_pieces(group, places) for group in _groups(views, places)]
+class _Grid:
+    def __init__(self, windows: np.ndarray) -> None:
+        self.windows, self.far_corner = windows, windows[-1, 2:]
+        self._spans = [np.unique(windows[:, axis::2], axis=0).T for axis in (0, 1)]
+        self.margin = np.maximum(1.5, _NEAR_EDGE * (windows[0, 2:] - windows[0, :2]))  # x y
+
+    def tiles(self, starting_by: np.ndarray, ending_from: np.ndarray) -> list[int]:
+        """The tiles that start at or before one point, x y, and end at or after another."""
+        columns, rows = (
+            range(ends.searchsorted(ending_from[k]), starts.searchsorted(starting_by[k], "right"))
+            for k, (starts, ends) in enumerate(self._spans)
+        )
+        return [row * self._spans[0].shape[1] + column for row in rows for column in columns]
+
+    def overlapping_pairs(self) -> Iterator[tuple[int, int]]:
+        for tile, window in enumerate(self.windows):
+            yield from ((tile, x) for x in self.tiles(window[2:] - 1, window[:2] + 1) if x > tile)
+
+
+def merge(found: list[Detections], windows: np.ndarray, min_score: float) -> Detections:
+    """found, windows: each tile's detections, and its place as `tiling.windows` gives it."""
+    grid = _Grid(windows)
+    size = int(grid.far_corner[1]), int(grid.far_corner[0])
+    views = [_views(each, tile, grid) for tile, each in enumerate(found)]
+    objects = [_pieces(group, grid) for group in _groups(views, grid)]
     objects = [each for each in objects if each and each[0].score >= min_score]
-    objects.sort(key=lambda each: -each[0].score)
+    objects = _without_repeats(sorted(objects, key=lambda each: -each[0].score), grid)
     by_tile, values = [each.field_values for each in found], {}
     for key in by_tile[0]:
         field, joined = fields.of(key), []
         for each in objects:
             pieces = [by_tile[view.tile][key][view.row] for view in each]
-            joined.append(field.join_tiles(pieces, places[[v.tile for v in each]], (height, width)))
+            joined.append(field.join_tiles(pieces, windows[[view.tile for view in each]], size))
         values[key] = field.stack(joined)
     best = [each[0] for each in objects]
     classes = [(view.label, found[view.tile].category_ids[view.row]) for view in best]
-    return Detections.from_fields(values, [view.score for view in best], classes, (height, width))
+    return Detections.from_fields(values, [view.score for view in best], classes, size)
 
 
-def _views(found: Detections, tile: int, places: np.ndarray) -> Iterator[_View]:
-    window = places[tile]
-    is_inner = window != [0, 0, *places[-1, 2:]]
-    margin = np.maximum(1.5, _NEAR_EDGE * np.tile(window[2:] - window[:2], 2))
-    for row, box in enumerate(found.boxes + np.tile(window[:2], 2)):
-        is_cut = bool((is_inner & (np.abs(box - window) < margin)).any())
-        yield _View(tile, row, box, float(found.scores[row]), found.labels[row], is_cut)
+def _views(found: Detections, tile: int, grid: _Grid) -> list[_View]:
+    window = grid.windows[tile]
+    placed, is_inner = found.boxes + np.tile(window[:2], 2), window != [0, 0, *grid.far_corner]
+    are_cut = (is_inner & (np.abs(placed - window) < np.tile(grid.margin, 2))).any(axis=1)
+    rows = zip(placed, found.scores.tolist(), found.labels, are_cut.tolist(), strict=True)
+    return [_View(tile, row, *values) for row, values in enumerate(rows)]
 
 
-def _groups(views: list[list[_View]], places: np.ndarray) -> list[list[_View]]:
+def _groups(views: list[list[_View]], grid: _Grid) -> list[list[_View]]:
     """Joins the best agreeing pairs first, and never two views of one tile."""
-    pairs = []
-    lows = np.maximum(places[:, None, :2], places[:, :2])
-    highs = np.minimum(places[:, None, 2:], places[:, 2:])
-    for a, b in np.argwhere(np.triu((lows < highs).all(axis=2), 1)):
-        if views[a] and views[b]:
-            shared = np.tile(lows[a, b], 2), np.tile(highs[a, b], 2)
-            iou = boxes.iou(*(np.clip([v.box for v in views[t]], *shared) for t in (a, b)))
-            agreeing = np.argwhere(iou > _SAME_FROM)
-            pairs += [(iou[i, j], views[a][i], views[b][j]) for i, j in agreeing]
+    placed, pairs = [np.reshape([view.box for view in each], (-1, 4)) for each in views], []
+    for a, b in grid.overlapping_pairs():
+        both = grid.windows[[a, b]]
+        shared = np.tile(both[:, :2].max(axis=0), 2), np.tile(both[:, 2:].min(axis=0), 2)
+        clipped = [np.clip(placed[tile], *shared) for tile in (a, b)]
+        ours, theirs = (np.flatnonzero((x[:, 2:] > x[:, :2]).all(axis=1)) for x in clipped)
+        iou = boxes.iou(clipped[0][ours], clipped[1][theirs])
+        agreeing = np.argwhere(iou > _SAME_FROM)
+        pairs += [(iou[i, j], views[a][ours[i]], views[b][theirs[j]]) for i, j in agreeing]
     group_of = {view: [view] for view in itertools.chain(*views)}
     for _, one, other in sorted(pairs, key=lambda pair: -pair[0]):
         joined = group_of[one] + group_of[other]
@@ -92,16 +102,48 @@ def _groups(views: list[list[_View]], places: np.ndarray) -> list[list[_View]]:
     return list({id(group): group for group in group_of.values()}.values())
 
 
-def _pieces(group: list[_View], places: np.ndarray) -> list[_View]:
-    """The views that make up the object, the best scored first; none if it is only a sliver."""
+def _pieces(group: list[_View], grid: _Grid) -> _Object:
+    """The views that make up the object; none if it is only a sliver."""
     group = sorted(group, key=lambda view: -view.score)
     if whole := [view for view in group if not view.is_cut]:
         return whole[:1]
     # A tile that holds these pieces with room to spare has seen what they really are.
-    corners = np.array([view.box for view in group]).reshape(-1, 2)
-    room = 2 * np.maximum(1.5, _NEAR_EDGE * (places[0, 2:] - places[0, :2]))
-    low = np.maximum(corners.min(0) - room, 0)
-    high = np.minimum(corners.max(0) + room, places[-1, 2:])
-    holding = ((places[:, :2] <= low) & (places[:, 2:] >= high)).all(axis=1)
-    holding[[view.tile for view in group]] = False
-    return [] if holding.any() else group
+    low, high = np.split(_around(group), 2)
+    low, high = (
+        np.maximum(low - 2 * grid.margin, 0),
+        np.minimum(high + 2 * grid.margin, grid.far_corner),
+    )
+    return [] if set(grid.tiles(low, high)) - {view.tile for view in group} else group
+
+
+def _without_repeats(objects: list[_Object], grid: _Grid) -> list[_Object]:
+    """NMS among the tiles, for the views that pairing has left over. `objects` are by score.
+
+    What one tile has told apart stays apart, up to the overlap that the model's own NMS allows.
+    """
+    outer = np.reshape([_around(each) for each in objects], (-1, 4))
+    are_cut = np.array([each[0].is_cut for each in objects], bool)
+    by_tile = defaultdict[tuple[int, str], list[int]](list)
+    for index, each in enumerate(objects):
+        for view in each:
+            by_tile[view.tile, view.label].append(index)
+    labels, beaten_by = {each[0].label for each in objects}, defaultdict[int, list[int]](list)
+    for (a, b), label in itertools.product(grid.overlapping_pairs(), labels):
+        if (ours := by_tile.get((a, label))) and (theirs := by_tile.get((b, label))):
+            same = boxes.iou(outer[ours], outer[theirs]) > _SAME_FROM
+            same |= are_cut[ours, None] & (boxes.iou(outer[ours], outer[theirs], True) > _PART_FROM)
+            same |= are_cut[theirs] & (boxes.iou(outer[theirs], outer[ours], True).T > _PART_FROM)
+            for i, j in np.argwhere(same):
+                beaten_by[max(ours[i], theirs[j])].append(min(ours[i], theirs[j]))
+    kept: set[int] = set()
+    for index in range(len(objects)):
+        if kept.isdisjoint(beaten_by.get(index, ())):
+            kept.add(index)
+    return [objects[index] for index in sorted(kept)]
+
+
+def _around(views: list[_View]) -> np.ndarray:
+    if len(views) == 1:
+        return views[0].box
+    corners = np.array([view.box for view in views]).reshape(-1, 2)
+    return np.concatenate([corners.min(axis=0), corners.max(axis=0)])

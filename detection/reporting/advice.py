@@ -139,7 +139,7 @@ def _for_missed_objects(prefix: str, study: Study, run: _Run) -> str:
     if small is not None and small + 0.1 < (larger := max(each or 0 for each in others)):
         return (
             f"The average recall is {small:.2f} for small objects and up to {larger:.2f} for "
-            "larger ones. Raise input.output_size."
+            "larger ones. Raise input.output_size, or set a smaller input.tile."
         )
     return run.advise("label more images like the worst ones below")
 

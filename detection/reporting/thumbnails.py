@@ -17,7 +17,7 @@ Window = tuple[int, int, int, int]  # x0 y0 x1 y1
 def of(record: Record, side: int, windows: Sequence[Window | None] = (None,)) -> list[str]:
     """One for each window, where None is the whole. Empty ones if the image cannot be read."""
     try:
-        image = Image.fromarray(images.pixels_of(record))
+        image = Image.fromarray(images.picture_of(record))
     except InputError:
         return ["data:,"] * len(windows)
     return [_encoded(image.crop(window), side) for window in windows]

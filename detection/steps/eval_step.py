@@ -29,8 +29,9 @@ class EvalStep:
             evaluator = self._model.eval_metrics()
         except NotImplementedError:
             return None
-        evaluator.reset(pipeline.examples.truth())
-        return evaluator
+        adapted: Evaluator = pipeline.examples.adapt(evaluator)
+        adapted.reset(pipeline.examples.truth())
+        return adapted
 
     def evaluate(
         self, pipeline: Pipeline, on_batch: Callable[[], None] = lambda: None

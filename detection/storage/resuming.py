@@ -21,6 +21,7 @@ _PLACE = (
 _MAY_CHANGE = ("train.", "eval.", "input.", "data.", "postprocess.", "summary.", "enable_summary")
 _BUT_NOT = (
     *("input.classes", "input.output_size", "eval.keep_best"),
+    *("input.tile", "input.channels", "input.pixel_", "input.num_bands"),
     *("train.optimizer.type", "train.frozen_variable_prefix"),
 )
 

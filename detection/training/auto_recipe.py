@@ -1,4 +1,4 @@
-"""`--config auto`: picks the recipe, the input and the length that suit the data and the time.
+"""`--config auto`: picks the recipe and the input that suit the data and the time.
 
 docs/training.md gives the rules, and docs/benchmarks.md the measurements behind them.
 """
@@ -12,10 +12,11 @@ from configs import candidates, durations, recipes
 from configs.candidates import Candidate
 from configs.legacy import Tree
 from configs.schema import Params
-from dataloader import masks, statistics
+from dataloader import masks, statistics, tiling
 from dataloader.records import Split
 from detection import settings
 from detection.data.splits import Splits
+from detection.training import auto_images
 from modeling.architecture.backbone import backbone_class
 from modeling.weights import pretrained, published
 
@@ -64,18 +65,21 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
         reasons.append(f"the labels are {'masks' if outlined else 'boxes'}")
     work, given = _seconds(stand_in) * speed, stand_in.input.output_size
     given = earlier["input"]["output_size"] if earlier and given == "auto" else given
-    size = statistics.accurate_input_size(data.train) if given == "auto" else given
+    tile = auto_images.tile(stand_in, data.train, earlier)
+    train = tiling.as_crops(data.train, tile)
+    size = statistics.accurate_input_size(train) if given == "auto" else given
     if len(allowed) > 1:
-        fault = _against_dinov2(data.train, size, work)
+        fault = _against_dinov2(train, size, work)
         allowed = [each for each in allowed if each.has_dinov2 != bool(fault)]
         reasons.append(fault or "DINOv2 is the most accurate backbone, and there is time for it")
     (candidate,) = allowed
     if given == "auto":
-        size = _affordable(data.train, size, work * _PIXELS_A_SECOND[candidate.has_dinov2])
+        size = _affordable(train, size, work * _PIXELS_A_SECOND[candidate.has_dinov2])
         size = backbone_class(stand_in).fitting_size(size)
-    small = np.percentile(statistics.object_sides(data.train, size), 10)
+    small = np.percentile(statistics.object_sides(train, size), 10)
     reasons.append(f"at this size nine in ten objects are {small:.0f} pixels across or more")
-    tree = candidate.under(stand_in.asked or {}, recipes.nested("input.output_size", list(size)))
+    chosen = {"output_size": list(size), "tile": list(tile) if tile else "off"}
+    tree = candidate.under(stand_in.asked or {}, {"input": chosen})
     params = settings.from_tree(tree, recipes.AUTO)
     return Choice(params, candidate.recipe, reasons)
 

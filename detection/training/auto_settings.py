@@ -1,6 +1,7 @@
 """The rules that find the value of each `auto`. Each returns values by their dotted keys."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from configs.errors import InputError
 from configs.legacy import Tree
 from configs.messages import log
 from configs.schema import Params
-from dataloader import statistics
+from dataloader import statistics, tiling
 from dataloader.checks import dataset_warnings, problems
 from dataloader.records import Split
 from modeling.architecture.backbone import backbone_class, known_backbones
@@ -32,6 +33,9 @@ def from_earlier_run(params: Params, start: Tree) -> Values:
     """A resumed run keeps the values that it got when it began."""
     kept = _pick(start, (*_WEIGHT_KEYS, *_backbone_keys(params), "input.output_size"))
     found = start["train"]["checkpoint"].get("start_classes", {})
+    # A release that lacked these settings trained as their defaults do.
+    kept |= {"input.tile": "off", "input.antialias": False}
+    kept |= _pick(start, ("input.tile", "input.antialias"))
     return kept | {"train.checkpoint.start_classes": found}
 
 
@@ -70,6 +74,8 @@ def inherited(params: Params, start: Tree) -> Values:
 def from_data(params: Params, train: Split) -> Values:
     """The input size, the pyramid and the limits on objects. Only the training data decides."""
     backbone, found = backbone_class(params), params.flattened()
+    max_objects = max(tiling.most_objects(each, params.input.tile_size) for each in train.records)
+    train = tiling.as_crops(train, params.input.tile_size)
 
     def choose(key: str, value: Any) -> Any:
         found[key] = value if found[key] == "auto" else found[key]
@@ -89,7 +95,6 @@ def from_data(params: Params, train: Split) -> Values:
     coarsest = math.ceil(math.log2(large / 2 / anchor))
     choose("architecture.max_level", int(np.clip(coarsest, max(4, finest), 7)))
     choose("architecture.num_classes", params.num_classes)
-    max_objects = max(len(record.objects) + len(record.ignored) for record in train.records)
     # Assignment's time and memory grow with the limit, so crowded images go without mosaics.
     for_mosaics = min(4 * max_objects, 100) if params.input.aug_mosaic else 0
     choose("input.max_num_instances", max(max_objects, for_mosaics))
@@ -100,13 +105,15 @@ def from_data(params: Params, train: Split) -> Values:
 
 def warn_of_lost_objects(params: Params, train: Split) -> None:
     """Warns where the input is too small for the objects, or a limit too low for their number."""
-    counts = [len(record.objects) for record in train.records]
-    for line in problems.summarise(dataset_warnings.too_small(train, params.input.size)):
+    tile = params.input.tile_size
+    counts = [tiling.most_objects(replace(each, ignored=()), tile) for each in train.records]
+    small = dataset_warnings.too_small(tiling.as_crops(train, tile), params.input.size)
+    for line in problems.summarise(small):
         log.warning(line)
     for key, advice in params.object_limits().items():
         limit = int(params.flattened()[key])
         if over := sum(count > limit for count in counts):
-            crowded = f"{over} images have up to {max(counts)} objects"
+            crowded = f"{over} images have up to {max(counts)} objects{' in a tile' * bool(tile)}"
             log.warning("%s, and %s drops all past %d. %s", crowded, key, limit, advice)
 
 

@@ -14,11 +14,11 @@ import tf_keras
 from configs.errors import InputError, some_of
 from configs.schema import Params
 from dataloader import demo
-from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
 from detection import fields, settings, terminal
 from detection.data import sources, splits
 from detection.devices.team import Team
+from detection.evaluating import tiled
 from detection.predicting.predictor import open_model
 from detection.steps.train_step import TrainStep
 from detection.storage import files
@@ -277,7 +277,7 @@ def _prepared(
         return run.params, run.source
     # The batch is all the data there is, so that it is scored alone.
     two = labelled.train.with_records([each for each in labelled.train.records if each.objects][:2])
-    return run.params, replace(run.source, train=LabelledImages(two, run.params, task))
+    return run.params, replace(run.source, train=tiled.examples(two, run.params, task))
 
 
 def _has_halved(name: str, first: dict[str, float], last: dict[str, float]) -> bool:

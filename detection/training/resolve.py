@@ -13,7 +13,7 @@ from detection.devices import hardware
 from detection.devices.team import Team
 from detection.storage import resuming
 from detection.storage.checkpoints import State
-from detection.training import auto_settings as auto, lengths, start_classes
+from detection.training import auto_images, auto_settings as auto, lengths, start_classes
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,17 @@ def resolve(
     keep = auto.from_earlier_run if earlier else auto.from_start_weights
     params = auto.fill(params, keep(params, start)).replace(auto.inherited(params, start))
     # 2. The data.
+    params = auto.fill(
+        params, {"input.antialias": True} | ({} if labelled else {"input.tile": "off"})
+    )
     if labelled:
         params = params.replace({"input.classes": labelled.classes})
+        params = auto_images.with_pixels(params, labelled, earlier)
+        params = auto.fill(
+            params, {"input.tile": auto_images.tile(params, labelled.train) or "off"}
+        )
         params = auto.fill(params, auto.from_data(params, labelled.train))
+        auto_images.announce_tiles(params, labelled.train)
         auto.warn_of_lost_objects(params, labelled.train)
     source = sources.of(params, labelled)
     params = auto.fill(params, {"train.samples_per_epoch": len(source.train)})

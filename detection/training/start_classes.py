@@ -30,18 +30,22 @@ def find(params: Params, start: Tree, train: Split) -> dict[str, list[str]]:
     names, known = params.input.class_names, stored.manifest.category_ids
     if not (new := [name for name in names if name not in known]):
         return {}
-    resizing = {f"input.{key}" for key in ("output_size", "keep_aspect_ratio", "shorter_side")}
+    resizing = {
+        f"input.{key}"
+        for key in ("output_size", "keep_aspect_ratio", "shorter_side", "tile", "antialias")
+    }
     ours = {key: value for key, value in params.flattened().items() if key in resizing}
     model = with_weights(settings.from_tree(start, path).replace(ours), stored.weights(), path)
     predictor, records = Predictor(model, stored.manifest), _showing(new, train)
-    found = (predictor.predict(images.pixels_of(record), min_score=0) for record in records)
+    seen = images.pixels_of if predictor.pixel_format else images.picture_of
+    found = (predictor.predict(seen(record), min_score=0) for record in records)
     scores = mean_scores(records, found)
     # A copy of a class that keeps its own weights would tie with it on every object.
     sources = {name: _leading(scores.get(name, Counter()), without=names) for name in new}
     log.info("On %d training images, the starting weights see the new classes so:", len(records))
     for name, leading in sources.items():
-        seen = ", ".join(f"{each} (mean score {scores[name][each]:.2f})" for each in leading)
-        log.info("  %s starts from %s", name, seen or "random weights")
+        listed = ", ".join(f"{each} (mean score {scores[name][each]:.2f})" for each in leading)
+        log.info("  %s starts from %s", name, listed or "random weights")
     log.info("train.checkpoint.start_classes sets other ones.")
     return {name: leading for name, leading in sources.items() if leading}
 

@@ -1,5 +1,6 @@
 """The evaluator of every detector."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from configs.task import Task
@@ -23,10 +24,13 @@ class CocoEvaluator(Evaluator):
         self._results: list[dict[str, Any]] = []
 
     def update(self, labels: Arrays, outputs: Arrays) -> None:
-        categories = [(each["name"], each["id"]) for each in self._truth["categories"]]
-        found = detections.unbatch(labels, outputs, categories, declared=self.fields)
-        for row, each in zip(labels["row"], found, strict=True):
+        for row, each in zip(labels["row"], self.unbatch(labels, outputs), strict=True):
             self.add(row, each)
+
+    def unbatch(self, labels: Arrays, outputs: Arrays) -> Iterator[detections.Detections]:
+        """The detections of each image in a batch, with the truth's categories."""
+        categories = [(each["name"], each["id"]) for each in self._truth["categories"]]
+        return detections.unbatch(labels, outputs, categories, declared=self.fields)
 
     def add(self, row: int, found: detections.Detections) -> None:
         """Takes the detections of the truth's image in that row."""

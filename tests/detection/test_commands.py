@@ -234,7 +234,7 @@ def test_image_size_and_pyramid_suit_the_objects(image, side, size, levels, tmp_
     path = write_coco(tmp_path / "a.json", [[[0, 0, side, side]] * 150] * 2)
     for number in (1, 2):
         Image.new("RGB", image[::-1]).save(tmp_path / f"{number}.png")
-    params = resolved_for(path, "retinanet.yaml")
+    params = resolved_for(path, "retinanet.yaml", "input.tile=off")
     assert params.input.output_size == size
     assert (params.architecture.min_level, params.architecture.max_level) == levels
     assert (params.input.max_num_instances, params.postprocess.max_total_size) == (150, 300)
