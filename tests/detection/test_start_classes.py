@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import detection
+from dataloader import datasets
 from dataloader.records import Object, Record
 from detection.training import start_classes
 from modeling.variables import weights_of
@@ -75,4 +76,6 @@ def test_renamed_classes_are_found_again_and_detected_before_any_training(
     run = detection.train(params, data, tmp_path / "run")
     assert run.params.as_dict()["train"]["checkpoint"]["start_classes"] == secret
     assert f"class 1 starts from {secret['class 1'][0]} (mean score 0." in caplog.text
-    assert next(each for each in run.history if each["split"] == "val")["AP50"] > 0.7
+    at_start = next(each for each in run.history if each["split"] == "val")
+    as_named = detection.load(accurate.model_dir).evaluate(datasets.read(shapes).splits["val"])
+    assert at_start["AP"] == pytest.approx(as_named.metrics["AP"], abs=0.02)
