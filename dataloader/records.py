@@ -35,6 +35,15 @@ def plain_id(value: Any) -> Any:
     return int(value) if is_number else value
 
 
+@dataclass(frozen=True)
+class Skeleton:
+    """What an object's keypoints are. Points are counted from 0."""
+
+    names: tuple[str, ...]  # distinct; "1", "2" and so on where the labels name none
+    edges: tuple[tuple[int, int], ...] = ()  # the pairs of points that a line joins
+    flip: tuple[int, ...] | None = None  # each point's mirror image, if the labels say
+
+
 @dataclass(frozen=True, slots=True)
 class Object:
     name: str
@@ -43,6 +52,7 @@ class Object:
     mask: Segmentation | None = None
     area: float | None = None  # None is the box's
     extra: dict[str, Any] | None = None  # the annotation's other keys, which a field may read
+    skeleton: Skeleton | None = None  # of the x, y and visibility in `extra["keypoints"]`
 
     @property
     def size(self) -> float:
