@@ -79,7 +79,7 @@ def export(
             "input_size": params.input.size,
             "tile": predictor.tile_size,
             "pixels": predictor.pixel_format and asdict(predictor.pixel_format),
-            **{name: name in task.fields for name in built_in_fields(fields.__name__)[1:]},
+            **{name: name in task.kinds for name in built_in_fields(fields.__name__)[1:]},
             "trained_on": held_out.mark_of(stored),
         }
         log.info("Converting to %s in %s.", format, precision)

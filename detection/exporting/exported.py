@@ -40,7 +40,7 @@ class Exported(Detector):
             pixels = pixels and TypeAdapter(PixelFormat).validate_python(pixels)
             super().__init__(manifest, stored["renames"], *sizes, pixels)
         self._task = manifest.task or Task()
-        settings.require_trust([*filter(user_code.would_run, self._task.fields)], path, trust)
+        settings.require_trust([*filter(user_code.would_run, self._task.kinds)], path, trust)
 
     def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
         image, ids = batch[0], self.manifest.category_ids

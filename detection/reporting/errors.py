@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from configs import user_code
-from configs.task import Task, built_in_fields
+from configs.task import Task, built_in_fields, distinct, kind_of
 from dataloader.formats import coco
 from detection import fields
 from detection.predicting.drawing import colour
@@ -64,8 +64,8 @@ def study(
 ) -> Study:
     val, results = validation.split, validation.results
     # A report runs no code of a user's that has not run already.
-    declared = [each for each in (manifest.task or Task()).fields if not user_code.would_run(each)]
-    kinds = {key: fields.of(key) for key in (*built_in_fields(fields.__name__), *declared)}
+    declared = [x for x in (manifest.task or Task()).fields if not user_code.would_run(kind_of(x))]
+    kinds = {x: fields.of(x) for x in distinct([*built_in_fields(fields.__name__), *declared])}
     shown = [key for key, kind in kinds.items() if any(kind.coco_key in e for e in results[:1])]
     prefixes = {key: kind.metric_prefix for key, kind in kinds.items() if kind.iou_type}
     prefixes = {key: prefix for key, prefix in prefixes.items() if f"{prefix}AP" in metrics}

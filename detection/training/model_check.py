@@ -13,6 +13,7 @@ import tf_keras
 
 from configs.errors import InputError, some_of
 from configs.schema import Params
+from configs.task import kind_of
 from dataloader import demo
 from dataloader.pipeline import Pipeline
 from detection import fields, settings, terminal
@@ -75,7 +76,8 @@ class Trial:
     def __init__(self, params: Params, source: sources.Source) -> None:
         self._params, self._source = params, source
         self._on_images = bool(task := source.manifest.task)
-        self._own_fields = [fields.of(each) for each in task.fields if ":" in each] if task else []
+        declared = task.fields if task else ()
+        self._own_fields = [fields.of(each) for each in declared if ":" in kind_of(each)]
         pipeline = Pipeline(source.train)
         with pipeline.reporting_faults():
             self._batch: Tensors = next(iter(pipeline.evaluation(2)))

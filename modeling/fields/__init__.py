@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from configs.task import FieldSpec, built_in_fields, find_field
+from configs.task import FieldSpec, built_in_fields, distinct, find_field
 
 
 class Field(FieldSpec):
@@ -54,5 +54,5 @@ def of(reference: str) -> Field:
 
 def predicted(declared: Sequence[str], outputs: Container[str]) -> list[str]:
     """The fields that `outputs` has. A built-in one counts even if the task does not declare it."""
-    references = dict.fromkeys([*built_in_fields(__name__), *declared])
+    references = distinct([*built_in_fields(__name__), *declared])
     return [each for each in references if of(each).name in outputs]
