@@ -28,6 +28,20 @@ def warp(
     return cv2.warpAffine(pixels, centred, size[::-1], borderMode=mode, borderValue=fill or (0,))
 
 
+def turned_corners(centre: Sequence[float], size: Sequence[float], radians: float) -> list[float]:
+    """x, y of each corner of a rectangle of that centre (x, y), width and height.
+
+    It is turned clockwise on the screen. The corners go clockwise too, from what was the top left.
+    """
+    cos, sin = math.cos(radians), math.sin(radians)
+    (x, y), (width, height) = centre, size
+    corners = []
+    for right, down in ((-1, -1), (1, -1), (1, 1), (-1, 1)):
+        dx, dy = right * width / 2, down * height / 2
+        corners += [round(x + dx * cos - dy * sin, 6), round(y + dx * sin + dy * cos, 6)]
+    return corners
+
+
 def around_turned(
     centre: Sequence[float], size: Sequence[float], radians: float
 ) -> tuple[float, float, float, float]:

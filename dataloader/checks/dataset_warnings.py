@@ -9,7 +9,7 @@ from itertools import combinations, compress
 from pathlib import Path
 
 from dataloader import statistics
-from dataloader.checks import crowds, near_copies
+from dataloader.checks import corners, crowds, near_copies
 from dataloader.reading.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
@@ -47,8 +47,8 @@ def _no_objects(data: DataSet) -> Iterator[Problem]:
 
 def _duplicate_boxes(data: DataSet) -> Iterator[Problem]:
     for record in (record for split in data.splits.values() for record in split.records):
-        counts = Counter((each.name, each.box) for each in record.objects)
-        for (name, (y0, x0, y1, x1)), count in counts.items():
+        counts = Counter(map(corners.identity, record.objects))
+        for (name, (y0, x0, y1, x1), _), count in counts.items():
             if count > 1:
                 message = f"{record.path}: {name} at ({x0:g}, {y0:g}, {x1:g}, {y1:g})"
                 yield from [Problem("duplicate_box", record.path, message)] * (count - 1)

@@ -12,7 +12,7 @@ import numpy as np
 from configs import limits
 from configs.errors import InputError
 from dataloader import images
-from dataloader.checks import box_layouts, class_names, repeated_images, thumbnails
+from dataloader.checks import box_layouts, class_names, corners, repeated_images, thumbnails
 from dataloader.image_types import UnsupportedImage
 from dataloader.pixels import bands
 from dataloader.records import DataSet, Object, Problem, Record
@@ -30,7 +30,7 @@ def checked(data: DataSet) -> DataSet:
     paths = [record.path for split in data.splits.values() for record in split.records]
     sizes = (os.path.getsize(path) for path in paths if os.path.isfile(path))
     decode = len(paths) <= _SMALL_SET_IMAGES and sum(sizes) <= _SMALL_SET_BYTES
-    splits, problems = {}, list(data.problems)
+    splits, problems, is_rotated = {}, list(data.problems), corners.are_in(data)
 
     def kept(results: Iterable[_Result]) -> list[Record]:
         outcomes = list(results)
@@ -49,7 +49,10 @@ def checked(data: DataSet) -> DataSet:
         stated = {each.path: each for each in split.records if each.height and each.width}
         problems += box_layouts.misread([stated.get(each.path, each) for each in records], name)
         has_masks = any(each.mask for record in records for each in record.objects)
-        splits[name] = split.with_records(kept(_with_sound_boxes(x, has_masks) for x in records))
+        records = [*map(corners.completed, records)] if is_rotated else records
+        records = kept(_with_sound_boxes(each, has_masks) for each in records)
+        records = kept(map(corners.checked, records)) if is_rotated else records
+        splits[name] = split.with_records(records)
     return replace(data, splits=splits, problems=problems)
 
 

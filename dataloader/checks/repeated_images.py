@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from configs.errors import some_of
+from dataloader.checks import corners
 from dataloader.reading.folder import grouped
 from dataloader.records import Problem, Record, Split
 
@@ -17,7 +18,7 @@ def merged(split: Split) -> tuple[Split, list[Problem]]:
     for path, entries in ((path, each) for path, each in files.items() if len(each) > 1):
         where = some_of(dict.fromkeys(each.label_file for each in entries))
         message = f"{path} has {len(entries)} entries in {where}"
-        if len({frozenset((x.name, x.box) for x in each.objects) for each in entries}) == 1:
+        if len({frozenset(map(corners.identity, each.objects)) for each in entries}) == 1:
             problems.append(Problem("repeated_image", path, message))
         else:
             problems.append(Problem("merged_entries", path, message))
@@ -27,6 +28,6 @@ def merged(split: Split) -> tuple[Split, list[Problem]]:
 
 
 def _union(entries: list[Record]) -> Record:
-    objects = {(each.name, each.box): each for entry in entries for each in entry.objects}
+    objects = {corners.identity(each): each for entry in entries for each in entry.objects}
     ignored = tuple(each for entry in entries for each in entry.ignored)
     return replace(entries[0], objects=tuple(objects.values()), ignored=ignored)

@@ -14,10 +14,12 @@ from configs.errors import blaming
 from dataloader import images, masks
 from dataloader.reading import matching
 from dataloader.reading.folder import Folder, mentions, read_json
+from dataloader.reading.shapes import corners_around
 from dataloader.records import DataSet, Object, Problem, Record
 
 # `oriented_rectangle`, and X-AnyLabeling's `rotation`, list their four corners as a polygon does.
-_SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
+_ROTATED = ("oriented_rectangle", "rotation")
+_SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask", *_ROTATED)
 _IGNORE = "__ignore__"
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 
@@ -74,7 +76,7 @@ def _embedded_image(path: Path) -> np.ndarray:
 
 
 def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -> Object:
-    corners, polygons, painted = [], [], None
+    corners, polygons, rotated, painted = [], [], [], None
     for shape in shapes:
         points, kind = np.array(shape["points"], float).reshape(-1, 2), shape.get("shape_type")
         if not np.isfinite(points).all():
@@ -92,6 +94,8 @@ def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -
             points = np.array([[x, y], [right, bottom]], float)
         elif kind in ("polygon", "circle") or not kind:
             polygons.append(points.ravel().tolist())
+        elif kind in _ROTATED:
+            rotated.append(points.ravel().tolist())
         corners.append(points)
     points = np.concatenate(corners)
     (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
@@ -100,4 +104,5 @@ def _object(shapes: list[dict[str, Any]], height: int, width: int, path: Path) -
         whole = painted | (masks.decode(mask, height, width) if mask else 0)
         mask = masks.portable(lambda: whole)
     area = masks.area(mask) if mask else None
-    return Object(str(shapes[0]["label"]), (y0, x0, y1, x1), mask=mask, area=area)
+    extra = {"corners": corners_around(rotated) if rotated[1:] else rotated[0]} if rotated else None
+    return Object(str(shapes[0]["label"]), (y0, x0, y1, x1), mask=mask, area=area, extra=extra)

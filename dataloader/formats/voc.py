@@ -3,31 +3,33 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
 
 from configs.errors import InputError, blaming, some_of
-from dataloader import affine, masks
-from dataloader.reading import matching, xml_files
+from dataloader import masks
+from dataloader.reading import matching, shapes, xml_files
 from dataloader.reading.folder import Folder, grouped, mentions, read_lines, split_named
 from dataloader.records import DataSet, Object, Problem, Record
 
 
 def read(folder: Folder) -> DataSet | None:
     paths = (path for path in folder.files(".xml") if mentions(path, "<annotation"))
-    records = [each for path in paths if (each := _record(path))]
+    notices: list[Problem] = []
+    records = [each for path in paths if (each := _record(path, notices))]
     if not records:
         return None
     listed, problems = _by_list(records, folder)
     used = {record.label_file for each in listed.values() for record in each}
     unlisted = [each for each in records if listed and each.label_file not in used]
     problems += [Problem("unlisted_labels", x.label_file, str(x.label_file)) for x in unlisted]
-    data = DataSet.of("voc", listed or folder.by_split(records), problems)
+    data = DataSet.of("voc", listed or folder.by_split(records), problems + notices)
     return matching.locate(data, folder, named_after=True, unlisted=unlisted)
 
 
-def _record(path: Path) -> Record | None:
+def _record(path: Path, problems: list[Problem]) -> Record | None:
     if (root := xml_files.read(path)).tag != "annotation":
         return None
     sides = (root.findtext(f"size/{side}", "").strip() for side in ("height", "width"))
@@ -36,6 +38,9 @@ def _record(path: Path) -> Record | None:
     # MIT's LabelMe keeps the objects that were deleted, and marks them.
     kept = (x for x in root.findall("object") if x.findtext("deleted", "").strip() != "1")
     objects = [_object(element, box, path) for element in kept for box in _boxes(element)]
+    for angle in root.iterfind("object/robndbox/angle"):
+        if abs(radians := _number(angle.text or "0", f"{path}: <angle>")) > 2 * math.pi + 0.01:
+            problems.append(Problem("suspect_angle", path, f"{path}: {radians:g}"))
     return Record.named(path.stem, root.findtext("filename", "").strip(), size, objects, path)
 
 
@@ -58,20 +63,21 @@ def _object(
     outline = None if polygon is None else masks.usable(_outline(polygon, numbers))
     if (turned := element.find("robndbox")) is not None:  # roLabelImg's, in radians clockwise
         *centre, width, height, angle = numbers(turned, ("cx", "cy", "w", "h", "angle"))
-        box = affine.around_turned(centre, (width, height), angle)
+        found = shapes.rotated_box(name, centre, (width, height), angle)
     elif upright is not None:
         y0, x0, y1, x1 = numbers(upright, ("ymin", "xmin", "ymax", "xmax"))
-        box = y0, x0, y1, x1
+        found = Object(name, (y0, x0, y1, x1))
         if degrees := _rotation(element, path):
             centre = [(x0 + x1) / 2, (y0 + y1) / 2]
-            box = affine.around_turned(centre, (x1 - x0, y1 - y0), math.radians(degrees))
+            found = shapes.rotated_box(name, centre, (x1 - x0, y1 - y0), math.radians(degrees))
     elif outline:
         x, y, width, height = masks.bounding_box(outline)
-        box = y, x, y + height, x + width
+        found = Object(name, (y, x, y + height, x + width))
     else:
         fault = f"an <object> {name} has no <bndbox>, <robndbox> or <polygon>"
         raise InputError(f"{path}: {fault}. Draw its box, or delete it.")
-    return Object(name, box, difficult, outline, masks.area(outline) if outline else None)
+    area = masks.area(outline) if outline else None
+    return replace(found, crowd=difficult, mask=outline, area=area)
 
 
 def _outline(polygon: ElementTree.Element, numbers: Callable[..., list[float]]) -> list[float]:

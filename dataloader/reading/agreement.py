@@ -15,7 +15,7 @@ _TOLERANCE = 1.5
 
 
 def choose(found: Sequence[DataSet], origin: Path) -> DataSet:
-    """The one that says the most: with splits, masks, crowds and images with no object."""
+    """The one that says the most: splits, masks, crowds, keypoints, corners and empty images."""
     best, *others = sorted(found, key=_detail, reverse=True)
     for other in others:
         if difference := _difference(best, other):
@@ -41,7 +41,9 @@ def _detail(data: DataSet) -> tuple[int, ...]:
     records = [record for split in data.splits.values() for record in split.records]
     objects = [each for record in records for each in record.objects]
     masks, crowds = sum(bool(each.mask) for each in objects), sum(each.crowd for each in objects)
-    return len(data.splits), masks, crowds, sum(not each.stored for each in records), len(records)
+    shaped = sum(bool(each.skeleton or "corners" in (each.extra or ())) for each in objects)
+    files = sum(not each.stored for each in records)
+    return len(data.splits), masks, crowds, shaped, files, len(records)
 
 
 def _difference(first: DataSet, second: DataSet) -> str | None:

@@ -13,7 +13,7 @@ from dataloader.reading.folder import SPLIT_WORDS, split_named
 # Words in a folder's name that say what kind of file it holds, and not which ones.
 _KINDS_OF_FILE = re.compile(
     r"(jpe?g|png)?(image|img|photo|picture|pic)s?|jpe?gs?|pngs?|(label|annotation|annot|ann)s?"
-    r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|"
+    r"|(xml|json|txt)s?|data(set)?|default|obj|voc|coco|yolo|files?|labeltxt|annfiles|"
     + "|".join(rf"{word}\d*" for word in SPLIT_WORDS)
 )
 LABELS_FOLDER = re.compile(r"(?i)(label|annotation|annot|ann|xml|json|txt)s?|gt|b?box(es)?")

@@ -5,8 +5,10 @@ Coordinates are x, y in pixels, and angles are clockwise on the screen.
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import cv2
 import numpy as np
 from pycocotools import mask as rle
 
@@ -38,8 +40,31 @@ def class_name(names: Iterable[Any]) -> str:
 def rectangle(
     name: str, centre: Sequence[float], size: Sequence[float], radians: float = 0
 ) -> Object:
+    """For tools whose every box can be turned. Only one that was turned has corners."""
+    turned = rotated_box(name, centre, size, radians)
+    return turned if radians else replace(turned, extra=None)
+
+
+def rotated_box(
+    name: str, centre: Sequence[float], size: Sequence[float], radians: float
+) -> Object:
     """`size` is the width and height before it is turned about its centre."""
-    return Object(name, affine.around_turned(centre, size, radians))
+    corners = affine.turned_corners(centre, size, radians)
+    return Object(name, affine.around_turned(centre, size, radians), extra={"corners": corners})
+
+
+def quadrilateral(name: str, corners: list[float]) -> Object:
+    """A rotated box that is given as x, y of its four corners."""
+    xs, ys = corners[::2], corners[1::2]
+    return Object(name, (min(ys), min(xs), max(ys), max(xs)), extra={"corners": corners})
+
+
+def corners_around(outlines: Sequence[Sequence[float]]) -> list[float]:
+    """An outline of four points as it is, or else the smallest rectangle around the points."""
+    points = np.concatenate(outlines, dtype=float).reshape(-1, 2)
+    if len(points) != 4:
+        points = cv2.boxPoints(cv2.minAreaRect(points.astype(np.float32)))
+    return [float(each) for each in points.ravel()]
 
 
 def ellipse(
@@ -93,7 +118,8 @@ def merged(parts: Sequence[Object]) -> Object:
     if size := next((each["size"] for each in outlines if isinstance(each, dict)), None):
         union = rle.merge([masks.encoded(each, *size) for each in outlines])
         mask = _of_rle(parts[0].name, union).mask
-    return _with_mask(parts[0].name, (y0, x0, y1, x1), mask or None)
+    whole = _with_mask(parts[0].name, (y0, x0, y1, x1), mask or None)
+    return replace(whole, extra=next((each.extra for each in parts if each.extra), None))
 
 
 def _of_rle(name: str, compressed: dict[str, Any]) -> Object:

@@ -1,4 +1,4 @@
-"""Rotated boxes in COCO files, which have no standard form, as the upright boxes around them."""
+"""Rotated boxes in COCO files, which have no standard form, as `corners` and an upright `bbox`."""
 
 import math
 from pathlib import Path
@@ -8,20 +8,48 @@ import numpy as np
 
 from configs.errors import InputError, blaming
 from dataloader import affine, masks
+from dataloader.reading import shapes
 from dataloader.records import Problem
 
 _SLACK = 2  # pixels by which a box may pass the edge and still fit
 
 
 def make_upright(coco: dict[str, Any], path: Path) -> list[Problem]:
-    """Replaces each rotated `bbox`, in place. The annotations' masks must be usable."""
+    """Replaces each rotated `bbox` and adds its `corners`, in place. Masks must be usable."""
+    problems = []
+    for each in (each for each in coco["annotations"] if "corners" in each):
+        try:
+            _by_corners(each)
+        except (TypeError, ValueError, OverflowError) as error:
+            message = f"{path}, image {each['image_id']}: {error}"
+            problems.append(Problem("broken_corners", path, message))
     for each in coco["annotations"]:
         attributes = each.get("attributes")
         if isinstance(attributes, dict) and attributes.get("rotation") and len(each["bbox"]) == 4:
             _by_attribute(each, attributes["rotation"], path)
+    return problems + _by_fifth_number(coco, path)
+
+
+def _by_corners(annotation: dict[str, Any]) -> None:
+    """Our own form. Corners that are not sound are taken out."""
+    if not (stated := annotation.pop("corners")):
+        return
+    if len(corners := shapes.numbers(np.array(stated, object).ravel())) != 8:
+        raise ValueError(f"`corners` has {len(corners)} numbers, and not 8")
+    y0, x0, y1, x1 = shapes.quadrilateral("", corners).box
+    if not any(annotation["bbox"]) or len(annotation["bbox"]) == 5:
+        annotation["bbox"] = [x0, y0, x1 - x0, y1 - y0]
+        annotation["area"] = annotation["area"] or (x1 - x0) * (y1 - y0)
+    x, y, width, height = annotation["bbox"]
+    if x > x1 or y > y1 or x + width < x0 or y + height < y0:
+        raise ValueError("`corners` lies apart from `bbox`, so it may not be in pixels")
+    annotation["corners"] = corners
+
+
+def _by_fifth_number(coco: dict[str, Any], path: Path) -> list[Problem]:
     with_angle = [each for each in coco["annotations"] if len(each["bbox"]) == 5]
     for each in (each for each in with_angle if "segmentation" in each):
-        each["bbox"] = masks.bounding_box(each["segmentation"])
+        _by_mask(each)
     bare = [each for each in with_angle if "segmentation" not in each]
     if not bare:
         return []
@@ -37,11 +65,17 @@ def make_upright(coco: dict[str, Any], path: Path) -> list[Problem]:
         )
     boxes[:, 4] *= math.pi / 180 if in_degrees else 1
     limits = np.array([sizes.get(each["image_id"], [np.inf] * 2) for each in bare])
-    start, upright = _reading(boxes, limits, in_degrees, path)
-    for each, box in zip(bare, upright, strict=True):
-        each["bbox"] = box
+    from_corner = _start_at_corner(boxes, limits, in_degrees, path)
+    # Nothing in a file shows the direction. Detectron2's degrees are the one form that goes left.
+    is_clockwise = from_corner or not in_degrees
+    boxes[:, :2] += from_corner * boxes[:, 2:4] / 2
+    boxes[:, 4] *= 1 if is_clockwise else -1
+    for each, box in zip(bare, boxes.tolist(), strict=True):
+        _turn(each, *box)
+    start = "the top left corner before turning" if from_corner else "the centre"
     unit = "degrees" if in_degrees else "radians"
-    message = f"{path}: {len(bare)} taken as {start}, width, height and an angle in {unit}"
+    angle = f"an angle in {unit}, {'clockwise' if is_clockwise else 'anticlockwise'}"
+    message = f"{path}: {len(bare)} taken as {start}, width, height and {angle}"
     return [Problem("rotated_boxes", path, message)]
 
 
@@ -53,29 +87,41 @@ def _by_attribute(annotation: dict[str, Any], degrees: Any, path: Path) -> None:
     if not radians:
         return
     x, y, width, height = annotation["bbox"]
-    if mask := annotation.get("segmentation"):
-        annotation["bbox"] = masks.bounding_box(mask)
+    if annotation.get("segmentation"):
+        _by_mask(annotation)
     else:
-        annotation["bbox"] = _around(x + width / 2, y + height / 2, width, height, radians)
+        _turn(annotation, x + width / 2, y + height / 2, width, height, radians)
 
 
-def _reading(
-    boxes: np.ndarray, limits: np.ndarray, in_degrees: bool, path: Path
-) -> tuple[str, list[list[float]]]:
+def _by_mask(annotation: dict[str, Any]) -> None:
+    """A mask needs no convention, and the `bbox` beside one may be upright already."""
+    annotation["bbox"] = masks.bounding_box(annotation["segmentation"])
+    if outlines := masks.outlines(annotation["segmentation"]):
+        annotation.setdefault("corners", shapes.corners_around(outlines))
+
+
+def _turn(
+    annotation: dict[str, Any], x: float, y: float, width: float, height: float, radians: float
+) -> None:
+    annotation["bbox"] = _around(x, y, width, height, radians)
+    annotation.setdefault("corners", affine.turned_corners((x, y), (width, height), radians))
+
+
+def _start_at_corner(boxes: np.ndarray, limits: np.ndarray, in_degrees: bool, path: Path) -> bool:
     """What the first two numbers are, by which reading keeps the boxes in their images.
 
     Detectron2 writes the centre and degrees. In radians, both the centre and the corner are usual.
     """
     rows = boxes.tolist()
-    readings = {
-        "the centre": [_around(*row) for row in rows],
-        "the corner": [_around(x + w / 2, y + h / 2, w, h, angle) for x, y, w, h, angle in rows],
-    }
-    centre, corner = (_astray(np.array(each), limits) for each in readings.values())
+    readings = (
+        [_around(*row) for row in rows],
+        [_around(x + w / 2, y + h / 2, w, h, angle) for x, y, w, h, angle in rows],
+    )
+    centre, corner = (_astray(np.array(each), limits) for each in readings)
     if centre > 3 * corner:
-        return "the top left corner before turning", readings["the corner"]
+        return True
     if in_degrees or corner > 3 * centre:
-        return "the centre", readings["the centre"]
+        return False
     raise InputError(
         f"{path}: each bbox has five numbers, and nothing shows whether the first two are its "
         "centre or its corner. Give the centre and the angle in degrees, or add each box's "

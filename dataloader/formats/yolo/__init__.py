@@ -6,8 +6,8 @@ from pathlib import Path
 from configs.errors import InputError
 from dataloader import images
 from dataloader.checks import class_names
-from dataloader.formats import kitti
-from dataloader.formats.yolo import config as configs, rows
+from dataloader.formats import dota, kitti
+from dataloader.formats.yolo import config as configs, oriented, rows
 from dataloader.formats.yolo.pairs import Pairs
 from dataloader.reading.folder import Folder
 from dataloader.records import DataSet, Id, Problem, Record, Split
@@ -20,7 +20,8 @@ def read(folder: Folder) -> DataSet | None:
     has_label_files = pairs.labels or any(_is_label_file(each.file) for each in pairs.problems)
     if not has_label_files:  # a list of classes also lies beside labels of other formats
         return None
-    if kitti.are_its_labels(pairs.labels.values()):
+    texts = [*pairs.labels.values()] or [x.file for x in pairs.problems if _is_label_file(x.file)]
+    if kitti.are_its_labels(pairs.labels.values()) or dota.are_its_labels(texts):
         return None
     used = (image for listed in pairs.splits.values() for image in listed if image in pairs.labels)
     rows_of = {image: rows.read(pairs.labels[image]) for image in used}
@@ -45,7 +46,7 @@ def read(folder: Folder) -> DataSet | None:
     problems += class_names.shared_names(in_use, config.file)
     ids: dict[str, Id] = {name: number for number, name in names.items()}
     splits = {name: Split([*map(record, listed)], ids) for name, listed in pairs.splits.items()}
-    return DataSet("yolo", splits, problems, frozenset(pairs.left_out))
+    return DataSet("yolo", oriented.with_corners(splits), problems, frozenset(pairs.left_out))
 
 
 def _is_label_file(path: Path) -> bool:
