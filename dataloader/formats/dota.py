@@ -5,11 +5,12 @@ A row is x and y of the four corners in pixels, the class, and perhaps a flag fo
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from configs.errors import InputError
+from configs.errors import InputError, some_of
 from dataloader import formats
 from dataloader.reading import image_lists, matching, shapes
 from dataloader.reading.folder import Folder, grouped, opening, read_lines
@@ -28,7 +29,9 @@ _ROW = (
 def read(folder: Folder) -> DataSet | None:
     if not (records := [_record(path) for path in _label_files(folder)]):
         return None
-    data = DataSet.of("dota", folder.by_split(records), [])
+    splits = folder.by_split(records)
+    _refuse_versions(splits, folder)
+    data = DataSet.of("dota", splits, [])
     return image_lists.without_copies(matching.locate(data, folder, named_after=True))
 
 
@@ -45,6 +48,19 @@ def _label_files(folder: Folder) -> Iterator[Path]:
             # A list of classes or a note may lie among them, and has no image of its name.
             stems = stems or {image.stem.casefold() for image in folder.images()}
             yield from (x for x in paths if x.stem.casefold() in stems or are_its_labels([x]))
+
+
+def _refuse_versions(splits: dict[str, list[Record]], folder: Folder) -> None:
+    """DOTA's download labels each image several times: in each version, and upright."""
+    images = Counter(image.stem for image in folder.images())
+    for records in splits.values():
+        by_stem = grouped((each.label_file for each in records), lambda path: path.stem)
+        rivals = [paths for stem, paths in by_stem.items() if len(paths) > images[stem] == 1]
+        if 2 * len(rivals) > len(by_stem):
+            raise InputError(
+                f"{some_of(path.parent for path in rivals[0])} label the same images. Keep one, or "
+                "give it to --data and the images' folder to --images."
+            )
 
 
 def _first_line(path: Path) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from configs.errors import InputError
+from dataloader import datasets
 from tests.dataloader import test_cvat as cvat, test_label_studio as label_studio
 from tests.dataloader.label_files import objects, shape
 from tests.dataloader.labelled_folders import HEIGHT, WIDTH, problems, read
@@ -208,6 +209,14 @@ def test_dotas_splits_headers_and_flags(labels, beside, tmp_path):
 def test_a_dota_row_that_cannot_be_read_is_named(row, tmp_path):
     with pytest.raises(InputError, match=r"a\.txt, line 2: .* A DOTA row"):
         one_image(tmp_path, {"a.txt": f"{ROW} cat 0\n{row}"})
+
+
+def test_two_versions_of_dotas_labels_are_refused_and_either_can_be_chosen(tmp_path):
+    files = {"labelTxt-v1.0/a.txt": f"{ROW} ship 0", "labelTxt-v1.5/a.txt": f"{ROW} boat 0"}
+    with pytest.raises(InputError, match=r"v1\.0, .*v1\.5 label the same images"):
+        read(tmp_path, files | {"images/a.png": None})
+    data = datasets.read(tmp_path / "labelTxt-v1.5", tmp_path / "images")
+    assert [each.name for each in objects(data)] == ["boat"]
 
 
 def test_a_yolo_row_in_pixels_is_not_taken_for_dota(tmp_path):
