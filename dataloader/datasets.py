@@ -16,7 +16,7 @@ from configs.schema import is_url
 from dataloader import formats, images
 from dataloader.checks import dataset_warnings, label_repair
 from dataloader.formats import tfrecord
-from dataloader.reading import agreement, matching
+from dataloader.reading import agreement, keypoints, matching
 from dataloader.reading.folder import Folder, grouped, read_json
 from dataloader.records import DataSet, Id, Problem, Record, Split, in_bulk
 
@@ -34,7 +34,7 @@ def read(
         data = _read_folder(Folder(Path(path), images_path), format_)
     if not any(split.records for split in data.splits.values()) and not data.problems:
         raise InputError(f"{path}: the labels list no images. Export them again.")
-    data = label_repair.checked(_with_distinct_ids(data))
+    data = label_repair.checked(keypoints.with_one_skeleton_per_class(_with_distinct_ids(data)))
     data.problems.extend(dataset_warnings.across_splits(data))
     return data
 

@@ -9,7 +9,7 @@ from itertools import combinations, compress
 from pathlib import Path
 
 from dataloader import statistics
-from dataloader.checks import corners, crowds, near_copies
+from dataloader.checks import corners, crowds, keypoint_warnings, near_copies
 from dataloader.reading.folder import grouped
 from dataloader.records import DataSet, Problem, Split
 
@@ -19,7 +19,7 @@ _TOO_THIN = 2  # pixels on the shorter side, however long the other is
 
 def across_splits(data: DataSet) -> list[Problem]:
     checks = (
-        *(_no_objects, crowds.too_many, _duplicate_boxes),
+        *(_no_objects, crowds.too_many, _duplicate_boxes, keypoint_warnings.find),
         *(_absent_classes, _similar_classes, _shared_images),
     )
     problems = [problem for check in checks for problem in check(data)]

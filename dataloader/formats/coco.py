@@ -15,7 +15,7 @@ from configs.task import built_in_fields
 from dataloader import fields, masks
 from dataloader.checks import class_names, crowds
 from dataloader.checks.problems import summarise
-from dataloader.reading import matching, turned_boxes
+from dataloader.reading import coco_keypoints, matching, turned_boxes
 from dataloader.reading.folder import Folder, mentions, one_per_split, read_json
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
 
@@ -44,6 +44,9 @@ class _Image(TypedDict):
 class _Category(TypedDict):
     id: _Id
     name: NotRequired[str | None]
+    keypoints: NotRequired[Any]  # `coco_keypoints` checks these three, so that boxes do without
+    skeleton: NotRequired[Any]
+    flip_idx: NotRequired[Any]
 
 
 @with_config(_LENIENT | ConfigDict(extra="allow"))
@@ -181,13 +184,14 @@ def _complete(content: Any, path: Path, problems: list[Problem]) -> dict[str, An
             each["area"] = masks.area(mask) if mask else abs(each["bbox"][2] * each["bbox"][3])
         each["iscrowd"] = bool(each.get("iscrowd"))
     problems += turned_boxes.make_upright(coco, path)
+    problems += coco_keypoints.make_sound(coco, path)
     return coco
 
 
 def _objects(coco: dict[str, Any], path: Path) -> tuple[dict[Id, list[Object]], list[Problem]]:
     names = {category["id"]: category["name"] for category in coco["categories"]}
     objects: dict[Id, list[Object]] = {image["id"]: [] for image in coco["images"]}
-    problems = []
+    problems, skeletons = [], coco_keypoints.skeletons(coco)
     for each in coco["annotations"]:
         image_id, category_id = each["image_id"], each["category_id"]
         if image_id not in objects or category_id not in names:
@@ -197,7 +201,8 @@ def _objects(coco: dict[str, Any], path: Path) -> tuple[dict[Id, list[Object]], 
         x, y, width, height = each["bbox"]
         box = (y, x, y + height, x + width)
         mask, extra = each.get("segmentation"), {k: each[k] for k in each.keys() - _STANDARD_KEYS}
-        found = Object(names[category_id], box, each["iscrowd"], mask, each["area"], extra or None)
+        name, skeleton = names[category_id], skeletons[category_id] if "keypoints" in each else None
+        found = Object(name, box, each["iscrowd"], mask, each["area"], extra or None, skeleton)
         objects[image_id].append(found)
     return objects, problems
 

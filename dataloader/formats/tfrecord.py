@@ -21,7 +21,7 @@ from configs.pixel_format import RGB
 from dataloader import images, masks
 from dataloader.checks import class_names, crowds
 from dataloader.pixels import bands, tiff
-from dataloader.reading import tfrecord_index
+from dataloader.reading import tfrecord_index, tfrecord_points
 from dataloader.reading.folder import Folder, grouped, split_named
 from dataloader.reading.tfrecord_index import ADVICE
 from dataloader.records import DataSet, Id, Object, Problem, Record, Split, plain_id
@@ -92,7 +92,7 @@ def _split(files: list[str], problems: list[Problem]) -> Split:
     records: list[Record] = []
     in_use: dict[tuple[str, Id], None] = {}  # the classes' names and ids, as they are first met
     for file, offset, length, features in tfrecord_index.entries(files):
-        with blaming(file, ADVICE, ValueError, IndexError):
+        with blaming(file, ADVICE, ValueError, LookupError, TypeError):
             records.append(_record(features, _Stored(file, offset, length), in_use))
     _refuse_pixels(records)
     problems += class_names.shared_names(in_use, Path(files[0]))
@@ -144,6 +144,8 @@ def _record(features: Any, stored: _Stored, in_use: dict[tuple[str, Id], None]) 
         mask = _Stored(stored.file, stored.offset, stored.length, index) if has_masks else None
         box = y0 * height, x0 * width, y1 * height, x1 * width
         objects.append(Object(name, box, bool(crowd), mask, area))
+    points = features[tfrecord_points.FEATURE].bytes_list.value
+    objects = tfrecord_points.added(objects, points, stored.file)
     source_id = b"".join(features["image/source_id"].bytes_list.value).decode()
     name = Path(stored.file, source_id or f"byte {stored.offset}")
     id_ = plain_id(source_id or str(name))
@@ -165,6 +167,7 @@ def _features_of(record: Record, labels: dict[str, Id]) -> dict[str, tuple[str, 
         "image/object/class/text": ("bytes", [each.name.encode() for each in objects]),
         "image/object/is_crowd": ("int64", [int(each.crowd) for each in objects]),
         "image/object/area": ("float", [each.size for each in objects]),
+        tfrecord_points.FEATURE: ("bytes", tfrecord_points.encoded(objects)),
     }
     if any(each.mask for each in objects):
         empty = np.zeros(size, np.uint8)

@@ -142,9 +142,8 @@ def test_frames_between_lone_key_frames_are_not_background(tmp_path):
     assert problems(data)["missing_labels"] == 2
 
 
-def test_a_skeleton_with_tracks_of_its_points_is_counted_as_unsupported(tmp_path):
-    points = '<track id="1" label="nose"><points frame="0" points="1,1"/></track>'
-    skeleton = f'<track id="1" label="pose"><skeleton frame="0"/>{points}</track>'
+def test_a_skeleton_without_points_is_counted_as_unsupported(tmp_path):
+    skeleton = '<track id="1" label="pose"><skeleton frame="0"/></track>'
     data = read(tmp_path, frames([0]) | {"a.xml": xml(track(0), skeleton, meta=task(0, 0))})
     assert (left_edges(data, tmp_path), problems(data)) == ({0: [0]}, {"unsupported_shape": 1})
 

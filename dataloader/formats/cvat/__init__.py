@@ -6,11 +6,11 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from dataloader import formats
-from dataloader.formats.cvat import elements, tracks
+from dataloader.formats.cvat import elements, skeletons, tracks
 from dataloader.formats.cvat.elements import Frame
 from dataloader.reading import image_lists, xml_files
 from dataloader.reading.folder import Folder, opening, split_named
-from dataloader.records import DataSet, Problem, Record
+from dataloader.records import DataSet, Problem, Record, Skeleton
 
 RANK = formats.TOOLS_OWN
 
@@ -48,7 +48,7 @@ def read(folder: Folder) -> DataSet | None:
     for path in (each for each in folder.files(".xml") if b"<annotations" in opening(each)):
         if not _is_ours(root := xml_files.read(path)):
             continue
-        near = surroundings.of(path.parent)
+        near, declared = surroundings.of(path.parent), skeletons.declared(root)
         with image_lists.written_by("CVAT", path):
             stills = map(elements.still, root.findall("image"))
             frames = [*stills, *tracks.frames(root, path, near.images, problems)]
@@ -57,7 +57,7 @@ def read(folder: Folder) -> DataSet | None:
         stated = stated or split_named(root.findtext("meta/*/subset") or "")
         for frame in frames:
             split = split_named(frame.subset) or stated or folder.split_of(path)
-            splits[split].append(_record(frame, _name(frame, near), path, problems))
+            splits[split].append(_record(frame, _name(frame, near), declared, path, problems))
     return image_lists.located("cvat", splits, problems, folder) if splits or problems else None
 
 
@@ -74,9 +74,11 @@ def _name(frame: Frame, near: _Near) -> str:
     return "/".join(filter(None, (*folders, frame.name + suffix)))
 
 
-def _record(frame: Frame, name: str, path: Path, problems: list[Problem]) -> Record:
+def _record(
+    frame: Frame, name: str, declared: dict[str, Skeleton], path: Path, problems: list[Problem]
+) -> Record:
     with image_lists.written_by("CVAT", where := f"{path}, {frame.name}"):
-        drawn, others = elements.objects(frame)
-    problems += [Problem("unsupported_shape", path, f"{where}: a <{tag}>") for tag in others]
+        drawn, faults = elements.objects(frame, declared)
+    problems += [Problem(kind, path, f"{where}: {what}") for kind, what in faults]
     objects = image_lists.with_names(drawn, path, frame.name, problems)
     return Record.named(PureWindowsPath(name).stem, name, frame.size, objects, path)

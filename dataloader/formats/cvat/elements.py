@@ -9,8 +9,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from configs import limits
-from dataloader.reading import shapes
-from dataloader.records import Object
+from dataloader.formats.cvat import skeletons
+from dataloader.reading import keypoints, shapes
+from dataloader.records import Object, Skeleton
 
 
 class Frame(NamedTuple):
@@ -27,23 +28,51 @@ def still(image: Element) -> Frame:
     return Frame(image.attrib["name"], image.get("subset", ""), size, list(image))
 
 
-def objects(frame: Frame) -> tuple[list[Object], list[str]]:
-    """The objects, and the tags of the shapes that enclose no area.
+def objects(
+    frame: Frame, declared: dict[str, Skeleton]
+) -> tuple[list[Object], list[tuple[str, str]]]:
+    """The objects, and the kind of problem and a description of each shape that is dropped.
 
     Outlines of one label and group are the parts of one object, and a single box among them is
     its box. Several boxes in a group are several objects.
     """
-    groups, others = defaultdict[object, list[Object]](list), []
+    groups, posed, faults = defaultdict[tuple[object, str], list[Object]](list), [], []
     for index, shape in enumerate(frame.shapes):
         if found := _object(shape, frame.size):
             group = shape.get("group_id") or "0"
-            groups[index if group == "0" else (found.name, group)].append(found)
+            groups[index if group == "0" else found.name, group].append(found)
+        elif shape.tag == "skeleton" and shape.find("points") is not None:
+            posed.append(shape)
         elif shape.tag not in ("tag", "attribute"):  # which describe the whole image
-            others.append(shape.tag)
-    drawn = []
-    for parts in groups.values():
-        drawn += parts if sum(not each.mask for each in parts) > 1 else [shapes.merged(parts)]
-    return drawn, others
+            faults.append(("unsupported_shape", f"a <{shape.tag}>"))
+    drawn, rows = list[Object](), defaultdict[str, list[int]](list)
+    for (_, group), parts in groups.items():
+        for each in parts if sum(not x.mask for x in parts) > 1 else [shapes.merged(parts)]:
+            rows[group].append(len(drawn))
+            drawn.append(each)
+    rows["0"] = []  # which is no group
+    for shape in (each for each in posed if not skeletons.is_out_of_view(each)):
+        try:
+            _add_skeleton(shape, declared, drawn, rows[shape.get("group_id") or "0"], frame.size)
+        except keypoints.Malformed as error:
+            faults.append(("broken_keypoints", f"a skeleton {shape.get('label')}: {error}"))
+    return drawn, faults
+
+
+def _add_skeleton(
+    shape: Element,
+    declared: dict[str, Skeleton],
+    drawn: list[Object],
+    rows: list[int],
+    size: Sequence[int],
+) -> None:
+    """Its keypoints go to the object of its group, among these rows, or else to a new one."""
+    skeleton, flat = skeletons.read(shape, declared)
+    if free := [row for row in rows if not drawn[row].skeleton]:
+        row = free[keypoints.owner([drawn[row] for row in free], flat)]
+        drawn[row] = keypoints.added(drawn[row], skeleton, flat)
+    elif alone := keypoints.boxed(shape.get("label", "").strip(), flat, size):
+        drawn.append(keypoints.added(alone, skeleton, flat))
 
 
 def _object(shape: Element, size: Sequence[int]) -> Object | None:

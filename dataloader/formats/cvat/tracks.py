@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from configs.errors import InputError
+from dataloader.formats.cvat import skeletons
 from dataloader.formats.cvat.elements import Frame
 from dataloader.reading.folder import grouped
 from dataloader.records import Problem
@@ -115,10 +116,17 @@ def _by_frame(
         shared = {key: track.get(key, "") for key in ("label", "group_id")}
         own = (each for each in track if each.tag not in ("attribute", "track"))
         numbered = {int(shape.attrib["frame"]): shape for shape in own}
+        points = defaultdict(list)  # a skeleton holds its points, or each has a track of its own
+        for inner in track.findall("track"):
+            for each in inner.findall("points[@frame]"):
+                point = Element("points", each.attrib, label=inner.get("label", ""))
+                points[int(each.attrib["frame"])].append(point)
         numbers = sorted(numbered)
         for number, following in itertools.zip_longest(numbers, numbers[1:]):
-            if (shape := numbered[number]).get("outside") != "1":
-                drawn[number].append(Element(shape.tag, shape.attrib | shared))
+            shape = Element(numbered[number].tag, numbered[number].attrib | shared)
+            shape.extend([*numbered[number], *points[number]])
+            if not skeletons.is_out_of_view(shape):
+                drawn[number].append(shape)
                 if following and following > number + step:
                     gaps.append((number + step, following))
     return drawn, gaps

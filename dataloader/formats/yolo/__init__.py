@@ -9,6 +9,7 @@ from dataloader.checks import class_names
 from dataloader.formats import dota, kitti
 from dataloader.formats.yolo import config as configs, oriented, rows
 from dataloader.formats.yolo.pairs import Pairs
+from dataloader.formats.yolo.poses import Poses
 from dataloader.reading.folder import Folder
 from dataloader.records import DataSet, Id, Problem, Record, Split
 
@@ -25,9 +26,11 @@ def read(folder: Folder) -> DataSet | None:
         return None
     used = (image for listed in pairs.splits.values() for image in listed if image in pairs.labels)
     rows_of = {image: rows.read(pairs.labels[image]) for image in used}
-    is_pose = config.has_keypoints or rows.are_poses([x for each in rows_of.values() for x in each])
-    kinds = {row.kind for each in rows_of.values() for row in each}
+    all_rows = [row for each in rows_of.values() for row in each]
+    is_pose = "kpt_shape" in config.pose or rows.are_poses(all_rows)
+    kinds = {row.kind for row in all_rows}
     names, problems = config.names_for(kinds), list(pairs.problems)
+    poses = Poses(config, all_rows, problems) if is_pose else None
 
     def record(image: Path) -> Record:
         label, size, objects = pairs.labels.get(image, config.file), (0, 0), []
@@ -36,7 +39,7 @@ def read(folder: Folder) -> DataSet | None:
         for row in rows_of.get(image, ()):
             each = rows.as_object(row, names.get(row.kind, ""), size, is_pose)
             if row.kind in names:
-                objects.append(each)
+                objects.append(poses.added(each, row, size, label) if poses else each)
             else:
                 message = f"{row.where}: class {row.kind} is not in {config.file.name}"
                 problems.append(Problem("unknown_id", label, message))

@@ -20,7 +20,7 @@ class Config(NamedTuple):
     names: dict[int, str]
     sources: dict[str, list[str]]  # by split: folders of images, and files that list images
     root: Path
-    has_keypoints: bool = False
+    pose: dict[str, Any]  # `kpt_shape`, `flip_idx` and `kpt_names`, where they are given
     lines: Sequence[str] = ()  # of a list of classes, with the blank ones
 
     def names_for(self, numbers: set[int]) -> dict[int, str]:
@@ -63,7 +63,8 @@ def _ultralytics(folder: Folder) -> Config | None:
     [(path, content)] = found.items()
     root = existing_end(str(content.get("path") or "."), path.parent)
     root = root if root and root.is_dir() else path.parent
-    return Config(path, _names(content, path), _sources(content), root, "kpt_shape" in content)
+    pose = {k: v for k, v in content.items() if k in ("kpt_shape", "flip_idx", "kpt_names")}
+    return Config(path, _names(content, path), _sources(content), root, pose)
 
 
 def _names(content: dict[str, Any], path: Path) -> dict[int, str]:
@@ -92,7 +93,7 @@ def _darknet(folder: Folder) -> Config | None:
     for path in around.files(".data")[:1]:
         pairs = (line.partition("#")[0].partition("=") for line in read_lines(path))
         sources = _sources({key.strip(): value.strip() for key, _, value in pairs})
-    return Config(files[0], names, sources, files[0].parent, lines=lines)
+    return Config(files[0], names, sources, files[0].parent, {}, lines)
 
 
 def _sources(entries: dict[str, Any]) -> dict[str, list[str]]:

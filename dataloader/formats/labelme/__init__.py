@@ -12,8 +12,9 @@ import numpy as np
 from configs import limits
 from configs.errors import blaming
 from dataloader import images, masks
-from dataloader.reading import matching
-from dataloader.reading.folder import Folder, mentions, read_json
+from dataloader.formats.labelme import points as grouped_points
+from dataloader.reading import keypoints, matching
+from dataloader.reading.folder import Folder, grouped, mentions, read_json
 from dataloader.reading.shapes import corners_around
 from dataloader.records import DataSet, Object, Problem, Record
 
@@ -21,7 +22,7 @@ from dataloader.records import DataSet, Object, Problem, Record
 _ROTATED = ("oriented_rectangle", "rotation")
 _SHAPE_TYPES = ("rectangle", "polygon", "circle", "mask", *_ROTATED)
 _IGNORE = "__ignore__"
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 def read(folder: Folder) -> DataSet | None:
@@ -35,6 +36,7 @@ def read(folder: Folder) -> DataSet | None:
                 records.append(_record(content, path, problems))
     if not records:
         return None
+    records = grouped_points.with_classes(records, problems)
     data = DataSet.of("labelme", folder.by_split(records), problems)
     data = matching.locate(data, folder, named_after=True)
     splits = {k: v.with_records([*map(_sized, v.records)]) for k, v in data.splits.items()}
@@ -55,17 +57,27 @@ def _record(content: dict[str, Any], path: Path, problems: list[Problem]) -> Rec
     limits.check_pixels(height, width, path)
 
     groups: dict[object, list[dict[str, Any]]] = {}  # shapes of one label and group are one object
+    points = []
     for index, shape in enumerate(content["shapes"]):
         kind, label = shape.get("shape_type") or "polygon", shape["label"]
-        if kind not in _SHAPE_TYPES:
-            problems.append(Problem("unsupported_shape", path, f"{path}: a {kind}"))
+        if kind == "point" and isinstance(shape.get("group_id"), int | float | str):
+            points.append(shape)
+        elif kind not in _SHAPE_TYPES:
+            what = "point with no group_id" if kind == "point" else kind
+            problems.append(Problem("unsupported_shape", path, f"{path}: a {what}"))
         elif label is None or not str(label).strip():
             problems.append(Problem("unnamed_object", path, f"{path}: shape {index + 1}, a {kind}"))
         else:
             group = shape.get("group_id")
             groups.setdefault(index if group is None else (label, group), []).append(shape)
     drawn = [_object(shapes, height, width, path) for shapes in groups.values()]
-    objects = [each for each in drawn if each.name != _IGNORE]
+    ids, alone = [shapes[0].get("group_id") for shapes in groups.values()], list[Object]()
+    for group, own in grouped(points, lambda each: each["group_id"]).items():
+        try:
+            alone += filter(None, [grouped_points.attach(own, drawn, ids, (height, width))])
+        except keypoints.Malformed as error:
+            problems.append(Problem("broken_keypoints", path, f"{path}, group {group}: {error}"))
+    objects = [each for each in drawn + alone if each.name != _IGNORE]
     record = Record.named(path.stem, content["imagePath"], (height, width), objects, path)
     stored = functools.partial(_embedded_image, path) if content.get("imageData") else None
     return replace(record, stored=stored, ignored=tuple(x for x in drawn if x.name == _IGNORE))

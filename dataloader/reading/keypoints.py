@@ -1,0 +1,169 @@
+"""Brings each tool's keypoints into COCO's form: x, y and visibility of every point in turn."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from configs.errors import InputError, some_of
+from dataloader.records import DataSet, Object, Record, Skeleton
+
+UNLABELLED, HIDDEN, VISIBLE = 0.0, 1.0, 2.0
+_MARGIN = 0.1  # of a box around points, as a share of their longer extent
+_LEAST_MARGIN = 8.0  # pixels, so that a single point has a box too
+
+Point = tuple[float, float, float]  # x, y and visibility
+_NO_POINT: Point = (0.0, 0.0, UNLABELLED)
+
+
+class Malformed(ValueError):
+    """Keypoints that are dropped with a problem, since their object's box is still of use."""
+
+
+def point(x: Any, y: Any, visibility: Any) -> Point:
+    """As in COCO, a point whose visibility is not above 0 is unlabelled, wherever it lies."""
+    try:
+        if (visibility := float(visibility)) <= UNLABELLED:
+            return _NO_POINT
+        x, y = float(x), float(y)
+    except (TypeError, ValueError, OverflowError):
+        raise Malformed(f"the keypoint {x!r}, {y!r}, {visibility!r} is not numbers") from None
+    if visibility not in (HIDDEN, VISIBLE):
+        raise Malformed(f"a keypoint has the visibility {visibility:g}, and not 0, 1 or 2")
+    if not (math.isfinite(x) and math.isfinite(y)):
+        raise Malformed(f"a keypoint lies at {x:g}, {y:g}")
+    return x, y, HIDDEN if visibility == HIDDEN else VISIBLE
+
+
+def flattened(values: Sequence[Any], count: int) -> list[float]:
+    """The sound form of x, y and visibility of `count` points."""
+    if len(values) != 3 * count:
+        raise Malformed(f"it has {len(values)} numbers, and {count} keypoints take {3 * count}")
+    return [number for each in points_in(values) for number in point(*each)]
+
+
+def points_in(flat: Sequence[float]) -> Iterable[Point]:
+    return zip(flat[::3], flat[1::3], flat[2::3], strict=True)
+
+
+def of(each: Object) -> list[float]:
+    """Empty for an object without keypoints."""
+    return each.extra["keypoints"] if each.skeleton and each.extra else []
+
+
+def added(each: Object, skeleton: Skeleton, flat: list[float]) -> Object:
+    return replace(each, extra=(each.extra or {}) | {"keypoints": flat}, skeleton=skeleton)
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(str(number + 1) for number in range(count))
+
+
+def names(stated: Any) -> tuple[str, ...]:
+    if not isinstance(stated, list) or not all(isinstance(x, str | int) for x in stated):
+        raise Malformed("the names of the keypoints are not a list of names")
+    found = tuple(str(each).strip() for each in stated)
+    if not all(found):
+        raise Malformed("a keypoint has no name")
+    if len(set(found)) < len(found):
+        repeated = dict.fromkeys(each for each in found if found.count(each) > 1)
+        raise Malformed(f"several keypoints are named {some_of(repeated)}")
+    return found
+
+
+def index_of(stated: Any) -> int:
+    """A point's number, which may be saved as 2, 2.0 or "2". It is -1 for anything else."""
+    word = str(stated).strip().removesuffix(".0")
+    return int(word) if word.isdecimal() else -1
+
+
+def flip(stated: Any, count: int, where: object) -> tuple[int, ...] | None:
+    """The checked `flip_idx`. A wrong one would swap the labels of every mirrored image."""
+    if stated is None or stated == []:
+        return None
+    found = tuple(map(index_of, stated)) if isinstance(stated, list) else ()
+    if len(found) != count or sorted(found) != list(range(count)):
+        fault = f"must list each number from 0 to {count - 1} once, for the {count} keypoints"
+    elif lone := [index for index, mirror in enumerate(found) if found[mirror] != index]:
+        there, back = found[lone[0]], found[found[lone[0]]]
+        fault = f"mirrors point {lone[0]} to {there}, but {there} to {back}"
+    else:
+        return found
+    raise InputError(f"{where}: flip_idx {fault}. Correct it, or remove it.")
+
+
+def boxed(name: str, flat: Sequence[float], size: Sequence[int]) -> Object | None:
+    """An object around the labelled points, if any. `size` is height and width, or zeros."""
+    labelled = [(x, y) for x, y, visibility in points_in(flat) if visibility]
+    if not labelled:
+        return None
+    xs, ys = zip(*labelled, strict=True)
+    margin = max(_LEAST_MARGIN, _MARGIN * max(max(xs) - min(xs), max(ys) - min(ys)))
+    edges = min(ys) - margin, min(xs) - margin, max(ys) + margin, max(xs) + margin
+    limits = [side or math.inf for side in size] * 2
+    y0, x0, y1, x1 = (float(min(max(a, 0), b)) for a, b in zip(edges, limits, strict=True))
+    return Object(name, (y0, x0, y1, x1), area=(y1 - y0) * (x1 - x0))
+
+
+def owner(candidates: Sequence[Object], flat: Sequence[float]) -> int:
+    """Which object of a group has the keypoints: the only one, or the one around them."""
+    around = [row for row, each in enumerate(candidates) if all(within(each, flat))]
+    if len(candidates) > 1 and len(around) != 1:
+        raise Malformed(f"the keypoints could be of {some_of(x.name for x in candidates)}")
+    return around[0] if around else 0
+
+
+def within(each: Object, flat: Sequence[float], slack: float = 0) -> list[bool]:
+    """For each point, whether it is in the object's box. An unlabelled one counts as inside."""
+    y0, x0, y1, x1 = each.box
+    return [
+        not visibility or (x0 - slack <= x <= x1 + slack and y0 - slack <= y <= y1 + slack)
+        for x, y, visibility in points_in(flat)
+    ]
+
+
+def with_one_skeleton_per_class(data: DataSet) -> DataSet:
+    """An object that lacks a point of its class gets it as unlabelled, in one order for all."""
+    by_class: dict[str, dict[Skeleton, None]] = {}
+    for record in (record for split in data.splits.values() for record in split.records):
+        for each in record.objects:
+            if each.skeleton:
+                by_class.setdefault(each.name, {})[each.skeleton] = None
+    unions = {name: _union(list(found)) for name, found in by_class.items() if len(found) > 1}
+    if not unions:
+        return data
+
+    def rearranged(each: Object) -> Object:
+        if not (each.skeleton and (union := unions.get(each.name))):
+            return each
+        points = dict(zip(each.skeleton.names, points_in(of(each)), strict=True))
+        return added(each, union, [x for name in union.names for x in points.get(name, _NO_POINT)])
+
+    def whole(record: Record) -> Record:
+        return replace(record, objects=tuple(map(rearranged, record.objects)))
+
+    splits = {k: v.with_records([*map(whole, v.records)]) for k, v in data.splits.items()}
+    return replace(data, splits=splits)
+
+
+@functools.lru_cache(maxsize=1024)
+def shared(skeleton: Skeleton) -> Skeleton:
+    """One instance for all the objects whose skeletons are equal."""
+    return skeleton
+
+
+def _union(skeletons: list[Skeleton]) -> Skeleton:
+    """In the order of the fullest one, or by number where the names are numbers."""
+    skeletons = sorted(skeletons, key=lambda each: -len(each.names))
+    joined = list(dict.fromkeys(name for each in skeletons for name in each.names))
+    if all(name.isdecimal() for name in joined):
+        joined.sort(key=int)
+    place = {name: index for index, name in enumerate(joined)}
+    edges = ((place[x.names[a]], place[x.names[b]]) for x in skeletons for a, b in x.edges)
+    mirror = None
+    for each in skeletons:
+        if each.flip and len(each.names) == len(joined) and not mirror:
+            pairs = dict(zip(each.names, each.flip, strict=True))
+            mirror = tuple(place[each.names[pairs[name]]] for name in joined)
+    return Skeleton(tuple(joined), tuple(dict.fromkeys(edges)), mirror)
