@@ -95,6 +95,8 @@ KINDS = {
         "Correct them, to train keypoints on their objects.", is_fault=False),
     "broken_skeleton": Kind("Skeletons whose names or lines are left out",
         "Give each point a name of its own, and join only those points.", is_fault=False),
+    "broken_flip": Kind("Lists of mirrored keypoints that are left out",
+        "Give each point its twin's number, counted from 0.", is_fault=False),
     "points_without_box": Kind("Groups of points that were given a box and a class",
         "To choose both, draw a rectangle with the same group_id.", is_fault=False),
     "missing_keypoints": Kind("Objects without keypoints, in a class that has them",

@@ -67,7 +67,7 @@ def _declare(
     except Malformed as error:
         problems.append(Problem("broken_skeleton", path, f"{where}: {error}"))
     category.update(keypoints=list(names), skeleton=edges)
-    if flip := keypoints.flip(mirrors, len(names), where):
+    if flip := keypoints.flip(mirrors, len(names), path, problems):
         category["flip_idx"] = list(flip)
 
 

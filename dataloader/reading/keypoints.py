@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from configs.errors import InputError, some_of
-from dataloader.records import DataSet, Object, Record, Skeleton
+from configs.errors import some_of
+from dataloader.records import DataSet, Object, Problem, Record, Skeleton
 
 UNLABELLED, HIDDEN, VISIBLE = 0.0, 1.0, 2.0
 _MARGIN = 0.1  # of a box around points, as a share of their longer extent
@@ -78,8 +79,8 @@ def index_of(stated: Any) -> int:
     return int(word) if word.isdecimal() else -1
 
 
-def flip(stated: Any, count: int, where: object) -> tuple[int, ...] | None:
-    """The checked `flip_idx`. A wrong one would swap the labels of every mirrored image."""
+def flip(stated: Any, count: int, path: Path, problems: list[Problem]) -> tuple[int, ...] | None:
+    """The checked `flip_idx`. A wrong one is left out, as it would mislabel every mirror image."""
     if stated is None or stated == []:
         return None
     found = tuple(map(index_of, stated)) if isinstance(stated, list) else ()
@@ -90,7 +91,8 @@ def flip(stated: Any, count: int, where: object) -> tuple[int, ...] | None:
         fault = f"mirrors point {lone[0]} to {there}, but {there} to {back}"
     else:
         return found
-    raise InputError(f"{where}: flip_idx {fault}. Correct it, or remove it.")
+    problems.append(Problem("broken_flip", path, f"{path}: flip_idx {fault}"))
+    return None
 
 
 def boxed(name: str, flat: Sequence[float], size: Sequence[int]) -> Object | None:

@@ -6,10 +6,11 @@ They are one feature of ours, in JSON: an image's distinct skeletons, and an ent
 import json
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from pathlib import Path
 from typing import Any
 
 from dataloader.reading import keypoints, shapes
-from dataloader.records import Object, Skeleton
+from dataloader.records import Object, Problem, Skeleton
 
 FEATURE = "detection/points"
 
@@ -47,5 +48,8 @@ def added(objects: list[Object], values: Sequence[bytes], where: str) -> list[Ob
 
 def _skeleton(names: Any, edges: Any, flip: Any, *, where: str) -> Skeleton:
     pairs = tuple((int(first), int(second)) for first, second in edges)
-    mirrors = keypoints.flip(flip, len(names), where)
+    faults: list[Problem] = []
+    mirrors = keypoints.flip(flip, len(names), Path(where), faults)
+    if faults:  # only a damaged file has one, since the writer's were checked
+        raise ValueError(faults[0].message)
     return keypoints.shared(Skeleton(keypoints.names(names), pairs, mirrors))

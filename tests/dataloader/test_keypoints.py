@@ -4,7 +4,6 @@ import html
 
 import pytest
 
-from configs.errors import InputError
 from dataloader import datasets
 from dataloader.checks.problems import report
 from dataloader.formats import tfrecord
@@ -150,11 +149,16 @@ def test_yolos_points_without_visibility_are_visible_unless_negative_or_zero(tmp
     ("flip", "message"),
     [([1, 3, 2], "from 0 to 2"), ([1, 0], "3 keypoints"), ([1, 2, 0], "0 to 1, but 1 to 2")],
 )
-def test_mirror_pairs_that_do_not_pair_are_refused(flip, message, tmp_path):
+def test_mirror_pairs_that_do_not_pair_are_left_out_and_named(flip, message, tmp_path):
     pose = yolo("", config=f"kpt_shape: [3, 3]\nflip_idx: {flip}")
     for name, files in (("coco", coco(CAT, flip_idx=flip)), ("yolo", pose)):
-        with pytest.raises(InputError, match=f"flip_idx .*{message}"):
-            one_image(tmp_path / name, files)
+        one_image(tmp_path / name, files)
+        data = datasets.read(tmp_path / name)
+        (problem,) = (each for each in data.problems if each.kind == "broken_flip")
+        assert message in problem.message
+        assert not any(
+            x.skeleton and x.skeleton.flip for x in data.splits["train"].records[0].objects
+        )
 
 
 @pytest.mark.parametrize(

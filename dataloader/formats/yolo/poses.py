@@ -23,7 +23,7 @@ class Poses:
             self._count = self._numbers = 0
             problems.append(Problem("broken_keypoints", config.file, f"{config.file}: {error}"))
         stated = config.pose.get("flip_idx") if self._count else None
-        self._flip = keypoints.flip(stated, self._count, config.file)
+        self._flip = keypoints.flip(stated, self._count, config.file, problems)
 
     def added(self, each: Object, row: Row, size: tuple[int, int], label_file: Path) -> Object:
         """`size` is the image's height and width."""
