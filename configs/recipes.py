@@ -1,6 +1,7 @@
 """Reads recipes and overrides into one tree of settings, not yet validated."""
 
 import difflib
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ SHIPPED = Path(__file__).parent
 AUTO = "auto"  # stands for the shipped recipe that will be picked once the data has been read
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
 _WHOLE_VALUES = {"classes", "more_val", "backbone_options", "start_classes"}
+_Layers = dict[Path | str, Tree]  # each recipe's own settings, in the order in which they apply
 
 
 def shipped_recipes() -> list[str]:
@@ -27,12 +29,13 @@ def read(recipe: str | os.PathLike[str] | Tree, overrides: Iterable[str] = ()) -
     """The recipe on top of those it extends, and the overrides on top of that.
 
     An override is `KEY=VALUE`, several such with commas between, a YAML or JSON map, or a file.
-    A tree that builds on `auto` keeps its `extends: auto`.
+    A tree that builds on `auto` keeps its `extends: auto`. Where a recipe extends a list of others,
+    they apply in turn, and one that several of them extend applies once, before them all.
     """
     if isinstance(recipe, dict):
-        tree = _extended(recipe, Path(), ())
+        tree = _joined(_extended(recipe, Path(), ()))
     else:
-        tree = _read_named(str(recipe), Path(), ())
+        tree = _joined(_read_named(str(recipe), Path(), ()))
     for override in overrides:
         tree = merge(tree, _parse_override(override))
     return tree
@@ -60,14 +63,18 @@ def nested(key: str, value: object) -> Tree:
     return {first: nested(rest, value) if rest else value}
 
 
-def _read_named(name: str, beside: Path, extended_by: tuple[Path, ...]) -> Tree:
+def _joined(layers: _Layers) -> Tree:
+    return functools.reduce(merge, layers.values())
+
+
+def _read_named(name: str, beside: Path, extended_by: tuple[Path, ...]) -> _Layers:
     asker = extended_by[-1] if extended_by else None
     # A user's `retinanet.yaml` may extend the shipped one of the same name.
     for path in (beside / Path(name).expanduser(), SHIPPED / name, SHIPPED.parent / name):
         if path.is_file() and path.resolve() != asker:
             return _read_file(path.resolve(), extended_by)
     if name == AUTO:
-        return {"extends": AUTO}
+        return {AUTO: {"extends": AUTO}}
     nearest = difflib.get_close_matches(name, choices := [AUTO, *shipped_recipes()], n=1)
     subject = f"{asker} extends '{name}', but there" if asker else f"{name}: there"
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
@@ -75,7 +82,7 @@ def _read_named(name: str, beside: Path, extended_by: tuple[Path, ...]) -> Tree:
     raise InputError(f"{subject} is no such recipe. {hint}{advice}")
 
 
-def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Tree:
+def _read_file(path: Path, extended_by: tuple[Path, ...]) -> _Layers:
     if path in extended_by:
         raise InputError(f"{path} extends itself by way of {extended_by[-1]}. Break the circle.")
     with blaming(path, "Correct the YAML.", yaml.YAMLError):
@@ -85,20 +92,21 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Tree:
     return _extended(tree, path.parent, (*extended_by, path))
 
 
-def _extended(tree: Tree, folder: Path, files: tuple[Path, ...]) -> Tree:
+def _extended(tree: Tree, folder: Path, files: tuple[Path, ...]) -> _Layers:
     """`files` are the recipes that led here, this one last. A class's file may lie beside it."""
     tree = legacy.translate(tree)
     for section, key in class_settings(tree):
         if not os.path.isfile(section[key].rpartition(":")[0]):
             section[key] = user_code.anchored(section[key], folder)
-    if (parent := tree.pop("extends", None)) is None:
-        return tree
-    return merge(_read_named(str(parent), folder, files), tree)
+    parents, layers = tree.pop("extends", None), _Layers()
+    for parent in parents if isinstance(parents, list) else [parents] * (parents is not None):
+        layers |= _read_named(str(parent), folder, files)
+    return layers | {files[-1] if files else "": tree}
 
 
 def _parse_override(override: str) -> Tree:
     if os.path.isfile(override):
-        return _read_file(Path(override).resolve(), ())
+        return _joined(_read_file(Path(override).resolve(), ()))
     advice = "It is read as YAML; put a value in 'quotes' to pass it as text."
     flag = f"--set {override}"
     with blaming(flag, advice, yaml.YAMLError):
