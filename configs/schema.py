@@ -94,7 +94,10 @@ class Input(Section):
     aug_rand_hflip: bool = setting(True, "Flip images horizontally with probability 0.5.")
     aug_rand_vflip: bool = setting(False, "Flip images vertically with probability 0.5.")
     aug_rand_quarter_turns: bool = setting(False, "Rotate images by random multiples of 90°.")
-    aug_rotate_degrees: Degrees = setting(0.0, "The maximum random rotation, in degrees.")
+    aug_rotate_degrees: Annotated[float, Field(ge=0, le=180)] = setting(
+        0.0, "The maximum random rotation, in degrees; 180 is free rotation."
+    )
+    aug_rotate_probability: Fraction = setting(1.0, "The probability of a rotation and a shear.")
     aug_shear_degrees: Degrees = setting(0.0, "The maximum random shear, in degrees.")
     aug_color_jitter: Fraction = setting(0.0, "The strength of colour jitter, from 0 to 1.")
     aug_mosaic: Fraction = setting(0.0, "The probability that an example is a four-image mosaic.")

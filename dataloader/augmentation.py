@@ -30,8 +30,9 @@ def augment(
         scene = transpose(flip_left_right(transpose(scene)))
     for _ in range(rng.integers(4) if settings.aug_rand_quarter_turns else 0):
         scene = flip_left_right(transpose(scene))
-    if settings.aug_rotate_degrees or settings.aug_shear_degrees:
-        limits = np.radians([settings.aug_rotate_degrees, settings.aug_shear_degrees])
+    limits = np.radians([settings.aug_rotate_degrees, settings.aug_shear_degrees])
+    chance = settings.aug_rotate_probability
+    if limits.any() and (chance == 1 or rng.random() < chance):
         scene = distort(scene, *rng.uniform(-limits, limits))
     if settings.aug_color_jitter:
         scene = jitter_colour(scene, *rng.uniform(-1, 1, 4) * settings.aug_color_jitter)
