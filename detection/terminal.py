@@ -1,5 +1,6 @@
 """What the user reads: messages on standard error, and tables of metrics."""
 
+import functools
 import logging
 import re
 import time
@@ -72,18 +73,20 @@ def ap_prefixes(metrics: dict[str, Any]) -> list[str]:
 def metrics_table(metrics: dict[str, Any]) -> str:
     """The metrics, in a column for each field that has COCO's; then AP per class."""
     prefixes = {each.rstrip("_") or "box": each for each in ap_prefixes(metrics) or [""]}
+    widths = [max(8, len(kind) + 1) for kind in prefixes]
 
     def row(name: str, values: list[float | None], width: int) -> str:
         cells = ("-" if value is None else f"{value:.3f}" for value in values)
-        return name.ljust(width) + "".join(cell.rjust(8) for cell in cells)
+        return name.ljust(width) + "".join(map(str.rjust, cells, widths))
 
     unlisted = ("step", "train_seconds", "images_per_second", "per_class")
-    others = tuple(filter(None, prefixes.values()))
-    names = [name for name in metrics if name not in unlisted and not name.startswith(others)]
-    names = [name for name in names if isinstance(metrics[name], int | float | None)]
+    others = [each for each in prefixes.values() if each]
+    numbers = (name for name, value in metrics.items() if isinstance(value, int | float | None))
+    bare = (functools.reduce(str.removeprefix, others, name) for name in numbers)
+    names = [name for name in dict.fromkeys(bare) if name not in unlisted]
     classes = metrics.get("per_class", {})
     width = max(map(len, [*names, *classes, "AP per class"]))
-    lines = [" " * width + "".join(kind.rjust(8) for kind in prefixes)] if len(prefixes) > 1 else []
+    lines = [" " * width + "".join(map(str.rjust, prefixes, widths))] if others else []
     for name in names:
         lines.append(row(name, [metrics.get(each + name) for each in prefixes.values()], width))
     if classes:

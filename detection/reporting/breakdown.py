@@ -9,14 +9,14 @@ from modeling.metrics.analysis import Analysis
 from modeling.metrics.mistakes import Kind
 
 _WORDS = {
-    Kind.LOOSE: ("{} tightness", "right at an IoU of 0.5, but not up to 0.95"),
+    Kind.LOOSE: ("{} tightness", "right at an {similarity} of 0.5, but not up to 0.95"),
     Kind.WRONG_CLASS: ("wrong class", "on an object of another class, if only as a second guess"),
-    Kind.POOR_FIT: ("poor {}", "near an object of its class, at an IoU under 0.5"),
+    Kind.POOR_FIT: ("poor {}", "near an object of its class, at an {similarity} under 0.5"),
     Kind.WRONG_CLASS_AND_POOR_FIT: ("wrong class and poor {}", "near an object of another class"),
     Kind.DUPLICATE: ("duplicate", "on an object that was found already"),
     Kind.BACKGROUND: ("background", "near no labelled object"),
     Kind.MISSED: ("missed", "an object with no detection near it"),
-    Kind.PAST_LIMIT: ("detection limit", "found, but past the 100 detections that AP counts"),
+    Kind.PAST_LIMIT: ("detection limit", "found, but past the {limit} detections that AP counts"),
 }
 
 
@@ -44,9 +44,11 @@ def of(analysis: Analysis, prefix: str, ap: float, min_score: float) -> Breakdow
     total = 1 - round(ap, 3)
     shown = _in_thousandths(np.nanmean(costs, axis=0), total)
     names = {kind: name.format(prefix.rstrip("_") or "box") for kind, (name, _) in _WORDS.items()}
+    words = {"similarity": analysis.field.similarity, "limit": analysis.limit}
+    meanings = {kind: meaning.format(**words) for kind, (_, meaning) in _WORDS.items()}
     parts = [
         Part(kind, names[kind], meaning, float(shown[kind]), int(counts[kind]), int(kept[kind]))
-        for kind, (_, meaning) in _WORDS.items()
+        for kind, meaning in meanings.items()
         if kind != Kind.PAST_LIMIT or shown[kind] or counts[kind]
     ]
     costliest = [names[Kind(row.argmax())] if row.max() > 1e-6 else None for row in costs]

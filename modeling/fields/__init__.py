@@ -10,6 +10,9 @@ from configs.task import FieldSpec, built_in_fields, distinct, find_field
 
 class Field(FieldSpec):
     iou_type: str | None = None  # COCO's `iouType`, if COCO's evaluation gives it an AP
+    is_implied = False  # whether an output of its name counts, even if the task lacks the field
+    similarity = "IoU"  # what that evaluation matches by
+    limits: tuple[int, ...] = (1, 10, 100)  # of detections per image and class; AP has the last
 
     @property
     def metric_prefix(self) -> str:
@@ -40,6 +43,14 @@ class Field(FieldSpec):
         """What COCO's evaluation gets of an annotation or a result, for `iou_type`."""
         return {self.coco_key: entry[self.coco_key]} if self.coco_key in entry else {}
 
+    def evaluation_settings(self) -> dict[str, Any]:
+        """Further parameters of COCO's evaluation, by their names in hotcoco."""
+        return {}
+
+    def recalls(self, recall: np.ndarray) -> dict[str, np.ndarray]:
+        """What each of its AR metrics averages, of the recall [IoU thresholds, classes, limits]."""
+        return {f"ARmax{limit}": recall[..., index] for index, limit in enumerate(self.limits)}
+
     def score(self, truth: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, Any]:
         """Its metrics, from COCO annotations and results. Names get `metric_prefix` in front.
 
@@ -53,6 +64,10 @@ def of(reference: str) -> Field:
 
 
 def predicted(declared: Sequence[str], outputs: Container[str]) -> list[str]:
-    """The fields that `outputs` has. A built-in one counts even if the task does not declare it."""
-    references = distinct([*built_in_fields(__name__), *declared])
-    return [each for each in references if of(each).name in outputs]
+    """The fields that `outputs` has."""
+    return [each for each in possible(declared) if of(each).name in outputs]
+
+
+def possible(declared: Sequence[str]) -> list[str]:
+    """The declared fields, and those that a model may predict without declaring them."""
+    return distinct([*(x for x in built_in_fields(__name__) if of(x).is_implied), *declared])

@@ -9,7 +9,7 @@ from modeling.fields import Field
 
 class Boxes(Field):
     name, coco_key, shape = "boxes", "bbox", (4,)
-    iou_type, metric_prefix = "bbox", ""
+    iou_type, metric_prefix, is_implied = "bbox", "", True
 
     def map_back(self, values: Any, scale: Any, size: Any, xp: Any) -> Any:
         edges = [xp.minimum(values[..., k] / scale[k % 2], size[k % 2]) for k in (1, 0, 3, 2)]

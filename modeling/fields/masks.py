@@ -12,7 +12,7 @@ from modeling.fields import Field
 
 class Masks(Field):
     name, coco_key = "masks", "segmentation"
-    iou_type, metric_prefix = "segm", "mask_"
+    iou_type, metric_prefix, is_implied = "segm", "mask_", True
 
     def decode(self, values: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> list[Any]:
         return [paste(square, box, *size) for square, box in zip(values, boxes, strict=True)]

@@ -12,7 +12,6 @@ from modeling.metrics.coco import Coco, Tables
 from modeling.metrics.mistakes import NONE, RECALLS, Boxes, Kind, Mistakes
 
 _RESAMPLINGS, _AT_ONCE = 200, 25
-_LIMIT = 100  # the detections of an image and class that the standard metrics count
 _AT_75 = 5  # among the IoU thresholds
 THRESHOLDS = np.arange(1, 100) / 100  # hundredths, which a person would type
 
@@ -44,9 +43,10 @@ class _Judged:
     right: np.ndarray  # bool [IoU thresholds, n]
     ignored: np.ndarray  # bool [IoU thresholds, n], on a crowd
     objects: np.ndarray  # [images], how many there are to find
+    limit: int  # of the detections of an image that the standard metrics count
 
     def within_limit(self) -> "_Judged":
-        late = self.ranks >= _LIMIT
+        late = self.ranks >= self.limit
         return replace(self, right=self.right & ~late, ignored=self.ignored | late)
 
 
@@ -55,18 +55,18 @@ class Analysis:
 
     `tally`, `curves` and `best_threshold` need an IoU of 0.5 alone, and are much quicker
     `at_half_only`. Like `counts` and `confusion`, they take in a crowded image's every detection.
-    All that concerns AP stops at 100, as the standard metrics do.
+    All that concerns AP stops at the field's limit, as the standard metrics do.
     """
 
     def __init__(
         self, truth: Coco, results: list[Any], field: str = "boxes", at_half_only: bool = False
     ) -> None:
         self._tables = Tables(truth, results, list(dict.fromkeys(["boxes", field])))
-        self._truth, self._results = truth, results
-        self._evaluation = self._tables.evaluation(str(fields.of(field).iou_type))
+        self._truth, self._results, self.field = truth, results, fields.of(field)
+        self._evaluation, self.limit = self._tables.evaluation(self.field), self.field.limits[-1]
         self._evaluation.params.area_rng = [[0, 1e10]]
         self._evaluation.params.area_rng_lbl = ["all"]
-        self._evaluation.params.max_dets = [max(len(results), _LIMIT)]
+        self._evaluation.params.max_dets = [max(len(results), self.limit)]
         if at_half_only:
             self._evaluation.params.iou_thrs = [0.5]
         self._evaluation.evaluate()
@@ -119,7 +119,7 @@ class Analysis:
     def costs(self) -> np.ndarray:
         """[classes, kinds]: each class's 1 - AP, parted by `Kind`. NaN where it has no objects."""
         mistakes, verdicts = self._mistakes
-        costs = mistakes.costs(verdicts.ranks < _LIMIT, len(self._places))
+        costs = mistakes.costs(verdicts.ranks < self.limit, len(self._places))
         once = np.ones((1, len(self._tables.images)))
         for place, each in self._classes.items():
             if objects := each.objects.sum():
@@ -133,7 +133,7 @@ class Analysis:
         counts = mistakes.counts(min_score)
         right = (verdicts.matches != NONE) & (verdicts.scores >= min_score)
         counts[Kind.LOOSE] = (right & (verdicts.tight == 0)).sum()
-        counts[Kind.PAST_LIMIT] = (right & (verdicts.ranks >= _LIMIT)).sum()
+        counts[Kind.PAST_LIMIT] = (right & (verdicts.ranks >= self.limit)).sum()
         return counts
 
     def confusion(self, min_score: float) -> np.ndarray:
@@ -151,7 +151,7 @@ class Analysis:
         for entry in self._entries:
             by_class.setdefault(self._places[entry["category_id"]], []).append(entry)
         images = len(self._tables.images)
-        return {place: _judged(entries, images) for place, entries in by_class.items()}
+        return {place: _judged(each, images, self.limit) for place, each in by_class.items()}
 
     @cached_property
     def _mistakes(self) -> tuple[Mistakes, "_Verdicts"]:
@@ -203,7 +203,7 @@ def _verdicts(entries: list[Any], rows: dict[int, int]) -> _Verdicts:
     return _Verdicts(table[:, 0], *table[:, 1:].astype(int).T)
 
 
-def _judged(entries: list[Any], image_count: int) -> _Judged:
+def _judged(entries: list[Any], image_count: int, limit: int) -> _Judged:
     """entries: hotcoco's matches of one class, image by image."""
 
     def table(key: str) -> np.ndarray:
@@ -219,7 +219,7 @@ def _judged(entries: list[Any], image_count: int) -> _Judged:
     ignored = table("dtIgnore")
     ranks = np.array([rank for each in entries for rank in range(len(each["dtScores"]))])[order]
     right = table("dtMatched") & ~ignored
-    return _Judged(of_detections, scores[order], ranks, right, ignored, objects)
+    return _Judged(of_detections, scores[order], ranks, right, ignored, objects, limit)
 
 
 def _average_precision(judged: _Judged, copies: np.ndarray, objects: np.ndarray) -> np.ndarray:

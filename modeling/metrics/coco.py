@@ -12,20 +12,19 @@ from modeling import fields
 from modeling.metrics.evaluator import Metrics
 
 Coco = dict[str, Any]
-_STANDARD_LIMITS = [1, 10, 100]
 
 
 def score(truth: Coco, results: list[dict[str, Any]], scored: Sequence[str]) -> Metrics:
-    """The twelve standard metrics and `per_class` for each scored field, after its prefix.
+    """COCO's standard metrics and `per_class` for each scored field, after its prefix.
 
-    Where an image has over 100 objects, AP and AR at a limit that fits stand beside them, named
-    like `APmax300`. Ids may be anything; every result must name an image of the truth.
+    Where an image has more objects than the standard limit, AP and AR at one that fits stand beside
+    them, named like `APmax300`. Ids may be anything; every result must name an image of the truth.
     """
     tables = Tables(truth, results, scored)
     names = {each["name"]: tables.categories[each["id"]] - 1 for each in truth["categories"]}
     metrics: Metrics = {}
     for field in map(fields.of, scored):
-        found = _metrics(tables.evaluation(field.iou_type), names) if field.iou_type else {}
+        found = _metrics(tables.evaluation(field), field, names) if field.iou_type else {}
         found |= field.score(truth, results)
         metrics |= {field.metric_prefix + name: value for name, value in found.items()}
     return metrics
@@ -38,7 +37,8 @@ class Tables:
         self.images, self.categories = _numbered(truth["images"]), _numbered(truth["categories"])
         self.category_order = [each["id"] for each in truth["categories"]]
         self._fields = [field for field in map(fields.of, scored) if field.iou_type]
-        self._limits = _limits(truth)
+        counts = Counter(each["image_id"] for each in truth["annotations"])
+        self._busiest = max(counts.values(), default=0)
         self._true = hotcoco.COCO({
             "images": [
                 {"id": self.images[each["id"]]} | {k: each.get(k) or 1 for k in ("height", "width")}
@@ -57,9 +57,12 @@ class Tables:
             ]
             self._found = self._true.load_res(np.array(rows, float).reshape(-1, 7))
 
-    def evaluation(self, kind: str) -> hotcoco.COCOeval:
-        evaluation = hotcoco.COCOeval(self._true, self._found, kind)
-        evaluation.params.max_dets = self._limits
+    def evaluation(self, field: fields.Field) -> hotcoco.COCOeval:
+        evaluation = hotcoco.COCOeval(self._true, self._found, str(field.iou_type))
+        fitting = [fitting_limit(self._busiest)] if self._busiest > field.limits[-1] else []
+        for name, value in field.evaluation_settings().items():
+            setattr(evaluation.params, name, value)
+        evaluation.params.max_dets = [*field.limits, *fitting]
         return evaluation
 
     def _known(self, entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -78,11 +81,6 @@ class Tables:
         return renamed
 
 
-def _limits(truth: Coco) -> list[int]:
-    busiest = max(Counter(each["image_id"] for each in truth["annotations"]).values(), default=0)
-    return _STANDARD_LIMITS + ([fitting_limit(busiest)] if busiest > 100 else [])
-
-
 def fitting_limit(objects: int) -> int:
     """A number of detections with room for that many objects and half as many mistakes."""
     return 100 if objects <= 66 else -(-objects * 3 // 200) * 100
@@ -99,25 +97,26 @@ def _numbered(entries: list[dict[str, Any]]) -> dict[int | str, int]:
     return {id_: number for number, id_ in enumerate(ids, start=1)}
 
 
-def _metrics(evaluation: hotcoco.COCOeval, classes: dict[str, int]) -> Metrics:
-    limits = evaluation.params.max_dets
+def _metrics(evaluation: hotcoco.COCOeval, field: fields.Field, classes: dict[str, int]) -> Metrics:
+    limits, last = evaluation.params.max_dets, len(field.limits) - 1
     evaluation.evaluate()
     evaluation.accumulate()
     curves: Any = evaluation.eval
     precision = np.asarray(curves["precision"])  # [IoU threshold, recall, class, area, limit]
     recall = np.asarray(curves["recall"])  # [IoU threshold, class, area, limit]
-    standard, areas = precision[..., 2], {"s": 1, "m": 2, "l": 3}
+    standard, sizes = precision[..., last], evaluation.params.area_rng_lbl[1:]
+    areas = {size[0]: index for index, size in enumerate(sizes, start=1)}
     metrics: Metrics = {
         "AP": _mean(standard[..., 0]),
         "AP50": _mean(standard[0, ..., 0]),
         "AP75": _mean(standard[5, ..., 0]),
         **{f"AP{name}": _mean(standard[..., area]) for name, area in areas.items()},
-        **{f"ARmax{limit}": _mean(recall[..., 0, i]) for i, limit in enumerate(limits[:3])},
-        **{f"AR{name}": _mean(recall[..., area, 2]) for name, area in areas.items()},
+        **{name: _mean(each) for name, each in field.recalls(recall[:, :, 0]).items()},
+        **{f"AR{name}": _mean(recall[..., area, last]) for name, area in areas.items()},
     }
-    for limit in limits[3:]:
-        metrics[f"APmax{limit}"] = _mean(precision[..., 0, 3])
-        metrics[f"ARmax{limit}"] = _mean(recall[..., 0, 3])
+    for limit in limits[last + 1 :]:
+        metrics[f"APmax{limit}"] = _mean(precision[..., 0, -1])
+        metrics[f"ARmax{limit}"] = _mean(recall[..., 0, -1])
     metrics["per_class"] = {name: _mean(standard[:, :, k, 0]) for name, k in classes.items()}
     return metrics
 
