@@ -7,7 +7,7 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.schema import Params
-from configs.task import FieldSpec, find_field
+from configs.task import FieldSpec, built_in_fields, find_field, reference_to
 from dataloader.records import Object, Record
 
 
@@ -24,6 +24,30 @@ class Field(FieldSpec):
     def label(self, each: Object) -> Any:
         """The object's value as a COCO annotation holds it, or None if it has none."""
         return (each.extra or {}).get(self.coco_key)
+
+    def annotation(self, each: Object) -> dict[str, Any]:
+        """All that it adds to the object's COCO annotation."""
+        return {} if (label := self.label(each)) is None else {self.coco_key: label}
+
+    def category(self) -> dict[str, Any]:
+        """What it adds to each category of a COCO file."""
+        return {}
+
+    def is_given(self, each: Object) -> bool:
+        """Whether the labels themselves hold it for the object."""
+        return (each.extra or {}).get(self.coco_key) is not None
+
+    def options_in(self, records: Sequence[Record]) -> dict[str, Any] | None:
+        """The options that suit these labels, or None if they do not hold the field."""
+        return {}
+
+    def settings_for(self, records: Sequence[Record], params: Params) -> dict[str, Any]:
+        """The settings, by dotted key, that follow from the training labels."""
+        return {}
+
+    def digest(self, each: Object) -> Any:
+        """What must stay the same, besides its class and box, for a run to resume on the object."""
+        return None
 
     def check(self, records: Sequence[Record], origin: str) -> None:
         """Raises `InputError` unless the labels can train. By default, all but crowds need one."""
@@ -64,6 +88,12 @@ class Field(FieldSpec):
 
 def of(reference: str) -> Field:
     return find_field(__name__, reference)
+
+
+def held_by(records: Sequence[Record]) -> list[str]:
+    """The built-in fields that these labels hold, with their options."""
+    found = {kind: of(kind).options_in(records) for kind in built_in_fields(__name__)}
+    return [reference_to(kind, options) for kind, options in found.items() if options is not None]
 
 
 def padded(values: np.ndarray, count: int) -> np.ndarray:

@@ -22,6 +22,9 @@ class Masks(Field):
     def label(self, each: Object) -> Any:
         return masks.portable(each.mask) if each.mask else None
 
+    def is_given(self, each: Object) -> bool:
+        return bool(each.mask)
+
     def check(self, records: Sequence[Record], origin: str) -> None:
         objects = [each for record in records for each in record.objects]
         if objects and not any(each.mask for each in objects):

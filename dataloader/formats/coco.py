@@ -11,7 +11,6 @@ from typing_extensions import TypedDict
 
 from configs.errors import InputError, some_of
 from configs.messages import log
-from configs.task import built_in_fields
 from dataloader import fields, masks
 from dataloader.checks import class_names, crowds
 from dataloader.checks.problems import summarise
@@ -118,17 +117,16 @@ def read_results(path: Path) -> list[dict[str, Any]]:
 
 
 def to_coco(split: Split, references: Sequence[str] | None = None) -> dict[str, Any]:
-    """The split as an annotation file with these fields, or else with all the built-in ones."""
-    written = [fields.of(each) for each in references or built_in_fields(fields.__name__)]
+    """The split as an annotation file with these fields, or else with all that it holds."""
+    written = [fields.of(each) for each in references or fields.held_by(split.records)]
     annotations: list[dict[str, Any]] = []
     for record in split.records:
         for each in crowds.with_ignored(record, split.category_ids):
-            labels = ((field.coco_key, field.label(each)) for field in written)
             annotations.append({
                 "id": len(annotations) + 1,
                 "image_id": record.id,
                 "category_id": split.category_ids[each.name],
-                **{key: label for key, label in labels if label is not None},
+                **{k: v for field in written for k, v in field.annotation(each).items()},
                 "area": each.size,
                 "iscrowd": int(each.crowd),
             })  # fmt: skip
@@ -136,7 +134,8 @@ def to_coco(split: Split, references: Sequence[str] | None = None) -> dict[str, 
         {"id": each.id, "file_name": str(each.path), "height": each.height, "width": each.width}
         for each in split.records
     ]
-    categories = [{"id": id_, "name": name} for name, id_ in split.category_ids.items()]
+    described = {key: value for field in written for key, value in field.category().items()}
+    categories = [{"id": id_, "name": name} | described for name, id_ in split.category_ids.items()]
     return {"info": {}, "images": images, "categories": categories, "annotations": annotations}
 
 

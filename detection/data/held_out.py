@@ -11,7 +11,7 @@ from typing import Any
 from configs.errors import blaming
 from configs.messages import log
 from configs.schema import Input
-from dataloader import datasets
+from dataloader import datasets, fields
 from dataloader.reading.folder import grouped
 from dataloader.records import Record, Split
 from detection.storage.checkpoints import Checkpoints
@@ -87,13 +87,15 @@ def warn_if_trained_on(split: Split, name: str, mark: Mark) -> None:
         log.warning("The model trained on images of %s, so these metrics are too high.", name)
 
 
-def fingerprint(split: Split) -> str:
+def fingerprint(split: Split, references: Sequence[str] = ()) -> str:
     """Of the images' names and sizes and of their labels. Checkpoints hold it."""
-    digest = hashlib.sha256()
+    digest, kinds = hashlib.sha256(), [fields.of(each) for each in references]
     for record in split.records:
         labels = [(o.name, o.box, o.crowd, bool(o.mask)) for o in record.objects]
         size = 0 if record.stored else record.path.stat().st_size
         digest.update(repr((record.path.name, size, labels)).encode())
+        further = (kind.digest(each) for kind in kinds for each in record.objects)
+        digest.update("".join(repr(each) for each in further if each is not None).encode())
     objects = sum(len(record.objects) for record in split.records)
     return f"{len(split.records)} images, {objects} objects, {digest.hexdigest()[:8]}"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from configs.pixel_format import RGB
 from configs.schema import Params
-from dataloader import datasets, statistics, tiling
+from dataloader import datasets, fields, statistics, tiling
 from dataloader.checks import crowds, dataset_warnings, problems
 from dataloader.pixels import survey
 from dataloader.records import DataSet, Problem, Split
@@ -50,17 +50,21 @@ def with_pixels(data: DataSet, params: Params) -> tuple[DataSet, Pixels]:
 
 
 def summary(data: DataSet, pixels: Pixels) -> dict[str, Any]:
+    records = [record for split in data.splits.values() for record in split.records]
+    further = [fields.of(each) for each in fields.held_by(records)[1:]]
+
     def spread(values: np.ndarray) -> dict[str, float] | None:
         figures = np.percentile(values, [0, 50, 100]).round(1).tolist() if len(values) else None
         return figures and dict(zip(("min", "median", "max"), figures, strict=True))
 
     def of(split: Split) -> dict[str, Any]:
         counts, sizes = split.class_counts(), statistics.image_sizes(split)
+        objects = [each for record in split.records for each in record.objects]
         return {
             "images": len(split.records),
             "objects": counts.total(),
             "classes": {name: counts[name] for name in split.category_ids if counts[name]},
-            "masks": sum(bool(each.mask) for record in split.records for each in record.objects),
+            **{field.name: sum(map(field.is_given, objects)) for field in further},
             "image_height": spread(sizes[:, 0]),
             "image_width": spread(sizes[:, 1]),
             "object_side": spread(statistics.object_sides(split)),

@@ -31,7 +31,7 @@ def of(params: Params, labelled: Splits | None) -> Source:
     kind = RandomCrops if params.input.tile_size else LabelledImages
     train = kind(labelled.train, params, task, params.input.cache_megabytes * 2**20)
     evaluated = {k: tiled.examples(split, params, task) for k, split in labelled.evaluated.items()}
-    return Source(train, evaluated, labelled.fingerprint(), labelled.manifest(task))
+    return Source(train, evaluated, labelled.fingerprint(task.fields), labelled.manifest(task))
 
 
 def _of_the_model(params: Params) -> Source:

@@ -1,7 +1,7 @@
 """The labelled images of a run: which train, which validate, and under which classes."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,10 +37,10 @@ class Splits:
         mark = held_out.mark(self.train, self.tenth)
         return held_out.MarkedManifest(ids, image_size=size, task=task, mark=mark)
 
-    def fingerprint(self) -> dict[str, str]:
+    def fingerprint(self, references: Sequence[str] = ()) -> dict[str, str]:
         """Tells whether a run resumes on the same data, wherever that lies now."""
         named = {"train": self.train, "val": self.evaluated["val"]}
-        return {name: held_out.fingerprint(split) for name, split in named.items()}
+        return {name: held_out.fingerprint(split, references) for name, split in named.items()}
 
 
 def open_data(

@@ -17,7 +17,8 @@ from configs.errors import InputError, some_of
 from configs.limits import LEAST_TILE_SIDE
 from configs.messages import log
 from configs.pixel_format import RGB, PixelFormat
-from dataloader import datasets, images, tiling
+from configs.task import Task, kind_of
+from dataloader import datasets, fields, images, tiling
 from dataloader.checks import crowds
 from dataloader.pixels import bands
 from dataloader.reading.folder import files_under, image_files
@@ -151,6 +152,11 @@ class Detector(abc.ABC):
             )
         if unknown:
             log.warning("The model does not know, and is not scored on: %s", some_of(unknown, 10))
+        objects = [each for record in split.records for each in record.objects]
+        for key in (self.manifest.task or Task()).fields:
+            # Data without a field is scored on the others, but labels that are there must fit.
+            if ":" not in kind_of(key) and any(map(fields.of(key).is_given, objects)):
+                fields.of(key).check(split.records, "the data")
         split = crowds.split_as_objects(split) if self.crowds_as_objects else split
         return datasets.with_classes(split, self._renames)
 

@@ -16,6 +16,7 @@ class Labels:
         # Labelling tools want ids that are numbers from 1.
         if not all(isinstance(id_, int) and id_ > 0 for id_ in category_ids.values()):
             self._ids = {name: index + 1 for index, name in enumerate(category_ids)}
+        self._described: dict[str, Any] = {"supercategory": ""}  # of every category
         self._images: list[dict[str, Any]] = []
         self._annotations: list[dict[str, Any]] = []
 
@@ -25,6 +26,8 @@ class Labels:
         path = Path(os.path.relpath(image, self._path.parent.resolve())).as_posix()
         listed = {"id": len(self._images) + 1, "file_name": name, "path": path}
         self._images.append(listed | {"height": height, "width": width})
+        for field in map(fields.of, found.field_values):
+            self._described |= field.category()
         for label, result in zip(found.labels, found.to_coco(), strict=True):
             entry = {"score": result["score"], "iscrowd": 0}
             for field in map(fields.of, found.field_values):
@@ -34,7 +37,7 @@ class Labels:
             self._annotations.append(entry)
 
     def write(self, writer: Writer) -> None:
-        classes = [{"id": i, "name": name, "supercategory": ""} for name, i in self._ids.items()]
+        classes = [{"id": i, "name": name} | self._described for name, i in self._ids.items()]
         content = {
             "info": {"description": "Model-labelled by `detection predict`."},
             "licenses": [],

@@ -10,9 +10,10 @@ from configs.errors import InputError
 from configs.legacy import Tree
 from configs.messages import log
 from configs.schema import Params
-from dataloader import statistics, tiling
+from dataloader import fields, statistics, tiling
 from dataloader.checks import dataset_warnings, problems
 from dataloader.records import Split
+from detection import settings
 from modeling.architecture.backbone import backbone_class, known_backbones
 from modeling.metrics.coco import fitting_limit
 from modeling.weights import pretrained, published
@@ -69,6 +70,14 @@ def inherited(params: Params, start: Tree) -> Values:
         return bool(getattr(section, name) == type(section).model_fields[name].default)
 
     return {key: value for key, value in values.items() if is_default(*key.split("."))}
+
+
+def with_field_settings(params: Params, train: Split) -> Params:
+    """The settings with what each field of the task finds in the labels, such as its points."""
+    task = settings.task_of(params)
+    for field in map(fields.of, task.fields if task else ()):
+        params = params.replace(field.settings_for(train.records, params))
+    return params
 
 
 def from_data(params: Params, train: Split) -> Values:

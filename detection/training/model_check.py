@@ -275,7 +275,7 @@ def _prepared(
                 f"The demo set does not suit this model: give --data. {error}"
             ) from None
     run = resolve(params, labelled, Team())
-    if not (labelled and task):
+    if not (labelled and (task := settings.task_of(run.params))):
         return run.params, run.source
     # The batch is all the data there is, so that it is scored alone.
     two = labelled.train.with_records([each for each in labelled.train.records if each.objects][:2])

@@ -47,6 +47,7 @@ def resolve(
     )
     if labelled:
         params = params.replace({"input.classes": labelled.classes})
+        params = auto.with_field_settings(params, labelled.train)
         params = auto_images.with_pixels(params, labelled, earlier)
         params = auto.fill(
             params, {"input.tile": auto_images.tile(params, labelled.train) or "off"}
