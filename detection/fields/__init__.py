@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from configs.task import built_in_fields, find_field
+from configs.task import find_field
 from dataloader import fields as label_fields
 from dataloader.records import Record
 from modeling import fields as prediction_fields
@@ -26,6 +26,15 @@ class Canvas(NamedTuple):
     line_width: int
 
 
+class Table(NamedTuple):
+    """Figures of a field's own, for the report."""
+
+    title: str
+    columns: tuple[str, str]
+    rows: dict[str, float | None]
+    note: str
+
+
 class Field(label_fields.Field, prediction_fields.Field):
     """A kind of per-object label and prediction. `Task.with_field` adds a subclass to a model.
 
@@ -33,6 +42,8 @@ class Field(label_fields.Field, prediction_fields.Field):
     annotation, and suit numbers that do not depend on where in the image the object lies. A
     position needs `warp`, `map_back` and `join_tiles` too.
     """
+
+    replaces_box = False  # whether it is drawn in place of the box, and `are_apart` is asked
 
     def pad(self, values: np.ndarray, count: int) -> np.ndarray:
         """The values with rows added up to `count`. NumPy's float64 becomes the models' float32."""
@@ -53,6 +64,10 @@ class Field(label_fields.Field, prediction_fields.Field):
         """
         return pieces[0]
 
+    def are_apart(self, one: Any, other: Any) -> bool:
+        """Whether two joined values are of different objects, however much their boxes overlap."""
+        return False
+
     def agree(self, ours: Any, theirs: Any, least_iou: float) -> np.ndarray:
         """bool [n, m]: which of a model's and its export's decoded values are close enough."""
         a, b = (each.reshape(len(each), math.prod(self.shape)) for each in (ours, theirs))
@@ -71,15 +86,27 @@ class Field(label_fields.Field, prediction_fields.Field):
         """What a predicted value in COCO's form becomes in a file for a labelling tool."""
         return {self.coco_key: value}
 
+    def tables(self, metrics: dict[str, Any]) -> list[Table]:
+        """What the report shows of its metrics, besides AP."""
+        return []
+
+    def options_to_score(self, truth: dict[str, Any]) -> dict[str, Any] | None:
+        """Its options for `detection score`, or None if this COCO file has no labels for it."""
+        return None
+
+    def box_around(self, value: Any) -> list[float] | None:
+        """The `bbox` of a result that has none, from its value in COCO's form."""
+        return None
+
 
 def of(reference: str) -> Field:
     return find_field(__name__, reference)
 
 
 def labelled(record: Record, references: Sequence[str] | None = None) -> Detections:
-    """An image's labels as detections of score 1, with these fields or all the built-in ones."""
+    """An image's labels as detections of score 1, with these fields or all that it holds."""
     size, values = (record.height, record.width), {}
-    for key in references or built_in_fields(__name__):
+    for key in references or label_fields.held_by([record]):
         labels = map(of(key).label, record.objects)
         values[key] = of(key).stack([of(key).from_coco(label, size) for label in labels])
     names = [(each.name, each.name) for each in record.objects]

@@ -35,8 +35,9 @@ def draw(
         size = min(size, np.median(boxes[:, 2:] - boxes[:, :2]) / 4)
     size = max(10, int(size))
     pen, colours = ImageDraw.Draw(image), [colour(class_names.index(each)) for each in found.labels]
-    for key, values in reversed(found.field_values.items()):
-        fields.of(key).draw(fields.Canvas(image, scale, boxes, colours, size // 6), values)
+    shown = [(fields.of(key), values) for key, values in found.field_values.items()]
+    for field, values in reversed(shown[any(each.replaces_box for each, _ in shown) :]):
+        field.draw(fields.Canvas(image, scale, boxes, colours, size // 6), values)
 
     written = np.zeros(image.size[::-1], bool)
     for index, (x0, y0, x1, _) in enumerate(boxes.tolist()):

@@ -7,8 +7,9 @@ compared with its neighbours, so the work grows with the number of tiles.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class _View:
 
 
 _Object = list[_View]  # the best scored first
+_Apart = Callable[[_Object, _Object], bool]  # whether a field tells them apart, as boxes cannot
 
 
 class _Grid:
@@ -60,16 +62,21 @@ def merge(found: list[Detections], windows: np.ndarray, min_score: float) -> Det
     grid = _Grid(windows)
     size = int(grid.far_corner[1]), int(grid.far_corner[0])
     views = [_views(each, tile, grid) for tile, each in enumerate(found)]
-    objects = [_pieces(group, grid) for group in _groups(views, grid)]
+    by_tile = [each.field_values for each in found]
+
+    def joined(key: str, pieces: _Object) -> Any:
+        values = [by_tile[view.tile][key][view.row] for view in pieces]
+        return fields.of(key).join_tiles(values, windows[[view.tile for view in pieces]], size)
+
+    telling = [key for key in by_tile[0] if fields.of(key).replaces_box]
+
+    def are_apart(a: _Object, b: _Object) -> bool:
+        return any(fields.of(key).are_apart(joined(key, a), joined(key, b)) for key in telling)
+
+    objects = [_pieces(group, grid) for group in _groups(views, grid, are_apart)]
     objects = [each for each in objects if each and each[0].score >= min_score]
-    objects = _without_repeats(sorted(objects, key=lambda each: -each[0].score), grid)
-    by_tile, values = [each.field_values for each in found], {}
-    for key in by_tile[0]:
-        field, joined = fields.of(key), []
-        for each in objects:
-            pieces = [by_tile[view.tile][key][view.row] for view in each]
-            joined.append(field.join_tiles(pieces, windows[[view.tile for view in each]], size))
-        values[key] = field.stack(joined)
+    objects = _without_repeats(sorted(objects, key=lambda each: -each[0].score), grid, are_apart)
+    values = {key: fields.of(key).stack([joined(key, x) for x in objects]) for key in by_tile[0]}
     best = [each[0] for each in objects]
     classes = [(view.label, found[view.tile].category_ids[view.row]) for view in best]
     return Detections.from_fields(values, [view.score for view in best], classes, size)
@@ -83,7 +90,7 @@ def _views(found: Detections, tile: int, grid: _Grid) -> list[_View]:
     return [_View(tile, row, *values) for row, values in enumerate(rows)]
 
 
-def _groups(views: list[list[_View]], grid: _Grid) -> list[list[_View]]:
+def _groups(views: list[list[_View]], grid: _Grid, are_apart: _Apart) -> list[list[_View]]:
     """Joins the best agreeing pairs first, and never two views of one tile."""
     placed, pairs = [np.reshape([view.box for view in each], (-1, 4)) for each in views], []
     for a, b in grid.overlapping_pairs():
@@ -97,7 +104,8 @@ def _groups(views: list[list[_View]], grid: _Grid) -> list[list[_View]]:
     group_of = {view: [view] for view in itertools.chain(*views)}
     for _, one, other in sorted(pairs, key=lambda pair: -pair[0]):
         joined = group_of[one] + group_of[other]
-        if one.label == other.label and len({view.tile for view in joined}) == len(joined):
+        may_join = one.label == other.label and len({view.tile for view in joined}) == len(joined)
+        if may_join and not are_apart([one], [other]):
             group_of |= dict.fromkeys(joined, joined)
     return list({id(group): group for group in group_of.values()}.values())
 
@@ -116,7 +124,7 @@ def _pieces(group: list[_View], grid: _Grid) -> _Object:
     return [] if set(grid.tiles(low, high)) - {view.tile for view in group} else group
 
 
-def _without_repeats(objects: list[_Object], grid: _Grid) -> list[_Object]:
+def _without_repeats(objects: list[_Object], grid: _Grid, are_apart: _Apart) -> list[_Object]:
     """NMS among the tiles, for the views that pairing has left over. `objects` are by score.
 
     What one tile has told apart stays apart, up to the overlap that the model's own NMS allows.
@@ -134,7 +142,8 @@ def _without_repeats(objects: list[_Object], grid: _Grid) -> list[_Object]:
             same |= are_cut[ours, None] & (boxes.iou(outer[ours], outer[theirs], True) > _PART_FROM)
             same |= are_cut[theirs] & (boxes.iou(outer[theirs], outer[ours], True).T > _PART_FROM)
             for i, j in np.argwhere(same):
-                beaten_by[max(ours[i], theirs[j])].append(min(ours[i], theirs[j]))
+                if not are_apart(objects[ours[i]], objects[theirs[j]]):
+                    beaten_by[max(ours[i], theirs[j])].append(min(ours[i], theirs[j]))
     kept: set[int] = set()
     for index in range(len(objects)):
         if kept.isdisjoint(beaten_by.get(index, ())):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from configs import user_code
-from configs.task import Task, built_in_fields, distinct, kind_of
+from configs.task import Task, kind_of
 from dataloader.formats import coco
 from detection import fields
 from detection.predicting.drawing import colour
@@ -16,6 +16,7 @@ from detection.reporting.breakdown import Breakdown
 from detection.reporting.scored_images import Validation
 from detection.reporting.suspects import Suspects
 from modeling.detections import DEFAULT_MIN_SCORE
+from modeling.fields import possible
 from modeling.metrics.analysis import Analysis
 from modeling.metrics.coco import score
 from modeling.weights.model_folder import Manifest
@@ -54,6 +55,7 @@ class Study:
     curves: charts.Chart | None
     classes: list[Class]
     breakdowns: list[Breakdown]  # the boxes first
+    tables: list[fields.Table]
     confusion: Confusion
     suspects: Suspects
     data: dict[str, Any]  # for the page's scripts
@@ -65,7 +67,7 @@ def study(
     val, results = validation.split, validation.results
     # A report runs no code of a user's that has not run already.
     declared = [x for x in (manifest.task or Task()).fields if not user_code.would_run(kind_of(x))]
-    kinds = {x: fields.of(x) for x in distinct([*built_in_fields(fields.__name__), *declared])}
+    kinds = {key: fields.of(key) for key in possible(declared)}
     shown = [key for key, kind in kinds.items() if any(kind.coco_key in e for e in results[:1])]
     prefixes = {key: kind.metric_prefix for key, kind in kinds.items() if kind.iou_type}
     prefixes = {key: prefix for key, prefix in prefixes.items() if f"{prefix}AP" in metrics}
@@ -107,6 +109,7 @@ def study(
         curves=charts.of_thresholds(analyses[""].curves(), min_score),
         classes=classes,
         breakdowns=breakdowns,
+        tables=[table for key in shown for table in kinds[key].tables(metrics)],
         confusion=_confusion(matrix, names),
         suspects=likely,
         data={
