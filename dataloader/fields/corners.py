@@ -1,0 +1,66 @@
+"""Rotated boxes as labels: float32 [objects, 4, 2], x y in pixels of the four corners in turn."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from configs.errors import InputError
+from configs.schema import Params
+from dataloader import masks
+from dataloader.fields import Field, Warp
+from dataloader.records import Object, Record
+
+
+class Corners(Field):
+    name, shape = "corners", (4, 2)
+
+    def options_in(self, records: Sequence[Record]) -> dict[str, Any] | None:
+        return {} if any(stated(each) for record in records for each in record.objects) else None
+
+    def label(self, each: Object) -> list[float]:
+        """The labels' own corners; or else the smallest rectangle around the mask, or the box."""
+        if corners := stated(each):
+            return corners
+        if each.mask and (outlines := masks.outlines(each.mask)):
+            return _rectangle(np.concatenate(outlines)).astype(float).round(2).ravel().tolist()
+        y0, x0, y1, x1 = each.box
+        return [x0, y0, x1, y0, x1, y1, x0, y1]
+
+    def check(self, records: Sequence[Record], origin: str) -> None:
+        objects = [each for record in records for each in record.objects]
+        if objects and not any(stated(each) or each.mask for each in objects):
+            fault = f"There are neither rotated boxes nor polygons in {origin}"
+            raise InputError(f"{fault}. To train on its upright boxes, use retinanet.yaml.")
+
+    def digest(self, each: Object) -> Any:
+        return stated(each)
+
+    def load(self, record: Record, params: Params) -> np.ndarray:
+        """Corners that were placed one by one, as DOTA's are, give their smallest rectangle."""
+        rectangles = [_rectangle(each) for each in super().load(record, params)]
+        return np.array(rectangles, np.float32).reshape(-1, *self.shape)
+
+    def outlines(self, values: np.ndarray, boxes: np.ndarray) -> dict[int, np.ndarray]:
+        """The part of each rectangle that a crop has left in its box."""
+        found = dict[int, np.ndarray]()
+        for row, box in enumerate(boxes[:, [[1, 0], [3, 0], [3, 2], [1, 2]]]):
+            # OpenCV loses its way where a corner lies exactly on the other polygon's edge.
+            wider = box + np.sign(box - box.mean(axis=0)) / 100
+            area, visible = cv2.intersectConvexConvex(values[row], wider)
+            found |= {row: visible.reshape(-1, 2)} if area > 0 else {}
+        return found
+
+    def warp(self, values: np.ndarray, warp: Warp) -> np.ndarray:
+        """They are never clipped: an object at the edge is learnt with its whole rectangle."""
+        return (values @ warp.matrix[:2, :2].T + warp.matrix[:2, 2]).astype(np.float32)
+
+
+def stated(each: Object) -> list[float] | None:
+    """The corners, if the labels give the object as a rotated box."""
+    return (each.extra or {}).get(Corners.name)
+
+
+def _rectangle(points: np.ndarray) -> np.ndarray:
+    return cv2.boxPoints(cv2.minAreaRect(points.reshape(-1, 2).astype(np.float32)))
