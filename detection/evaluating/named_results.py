@@ -30,6 +30,8 @@ class _Prediction(TypedDict):
     score: float
     bbox: tuple[float, float, float, float]
     segmentation: NotRequired[_Rle]
+    keypoints: NotRequired[list[float]]
+    corners: NotRequired[list[float]]
     frame: NotRequired[int]
 
 
@@ -71,7 +73,7 @@ def read(path: Path, truth: dict[str, Any], truth_path: Path) -> list[dict[str, 
         )
     return [
         {"image_id": image_ids[each["file_name"]], "category_id": category_ids[each["category"]]}
-        | {key: value for key, value in each.items() if key in ("score", "bbox", "segmentation")}
+        | {key: value for key, value in each.items() if key not in ("file_name", "category")}
         for each in found
         if each["category"] in category_ids
     ]

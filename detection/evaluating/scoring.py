@@ -1,15 +1,20 @@
 """Scores any COCO result file, without TensorFlow."""
 
+import math
 import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from configs.errors import InputError, blaming, some_of
 from configs.messages import log
+from configs.task import built_in_fields, reference_to
 from dataloader import masks
 from dataloader.formats import coco
 from dataloader.records import in_bulk
+from detection import fields
 from detection.evaluating import named_results
 from modeling.metrics import coco as coco_metrics
 from modeling.metrics.evaluator import Metrics
@@ -17,7 +22,7 @@ from modeling.metrics.evaluator import Metrics
 
 @in_bulk()
 def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Metrics:
-    """COCO's metrics; those of masks too, where both files hold masks.
+    """COCO's metrics; those of masks, keypoints and rotated boxes too, where both files hold them.
 
     `results` is a COCO result file, or the `predictions.json` of `detection predict`.
     """
@@ -39,6 +44,7 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
             "Results of categories that %s lacks are left out: %s", truth, some_of(strangers)
         )
 
+    further = _further_fields(true, found, truth, results)
     outlined = [bool(each.get("segmentation")) for each in found]
     with_masks = bool(found) and all(outlined)
     if any(outlined) and not with_masks:
@@ -50,7 +56,33 @@ def score(truth: str | os.PathLike[str], results: str | os.PathLike[str]) -> Met
         if outlined[index] or not each.get("bbox"):
             with blaming(f"{results}, result {index}", "Correct it.", ValueError):
                 _complete(each, sizes[each["image_id"]] if with_masks else None)
-    return coco_metrics.score(true, found, ["boxes", "masks"] if with_masks else ["boxes"])
+    return coco_metrics.score(true, found, ["boxes", *["masks"] * with_masks, *further])
+
+
+def _further_fields(
+    true: dict[str, Any], found: list[dict[str, Any]], truth: object, results: object
+) -> list[str]:
+    """The fields of numbers that both files hold. A result with no box gets the one around them."""
+    references = []
+    for kind in built_in_fields(fields.__name__):
+        key = fields.of(kind).coco_key
+        if kind in ("boxes", "masks") or not any(has := [bool(each.get(key)) for each in found]):
+            continue
+        if not all(has):
+            log.warning("Only some results have %s, so those are not scored.", key)
+        elif (options := fields.of(kind).options_to_score(true)) is None:
+            log.warning("%s has no %s, so those are not scored.", truth, key)
+        else:
+            references.append(reference_to(kind, options))
+            field = fields.of(references[-1])
+            for index, each in enumerate(found):
+                advice = f"Give {math.prod(field.shape)} finite numbers as its {key}."
+                with blaming(f"{results}, result {index}", advice, TypeError, ValueError):
+                    numbers = np.asarray_chkfinite(each[key], float).reshape(field.shape)
+                each[key] = numbers.ravel().tolist()
+                if not (each.get("bbox") or each.get("segmentation")):
+                    each["bbox"] = field.box_around(each[key])
+    return references
 
 
 def _merge_namesakes(true: dict[str, Any], found: list[dict[str, Any]], origin: object) -> None:
