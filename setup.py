@@ -44,7 +44,7 @@ setup(
         "onnx": ["onnxruntime>=1.19", "tf2onnx>=1.17"],
         "dev": [
             *("import-linter>=2.18", "mypy", "ruff", "types-PyYAML"),
-            *("playwright", "pytest", "pytest-xdist", "scipy"),
+            *("playwright", "pytest", "pytest-xdist", "scipy", "shapely"),
         ],
     },
 )

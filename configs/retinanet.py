@@ -1,11 +1,13 @@
 """The settings of RetinaNet."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from configs.branches import CornerHead, KeypointHead, Keypoints, MaskHead
 from configs.schema import Params
 from configs.section import Count, Fraction, Natural, NonNegative, Positive, Section, setting
+from configs.task import Task
 
 
 class RetinaNetHead(Section):
@@ -18,6 +20,17 @@ class RetinaNetHead(Section):
     box_bins: Annotated[Count, Field(ge=2)] | None = setting(
         None, "The number of bins per box delta, for the distribution focal loss; null is off."
     )
+    branches: tuple[Literal["keypoints", "corners", "masks"], ...] = setting(
+        (), "What it predicts besides boxes. `corners` are those of rotated boxes."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.branches)) < len(self.branches):
+            raise ValueError("branches must not repeat")
+        if "corners" in self.branches and len(self.branches) > 1:
+            raise ValueError("branches cannot join corners with others, which need upright boxes")
+        return self
 
 
 class RetinaNetLoss(Section):
@@ -40,3 +53,23 @@ class RetinaNetParams(Params):
     enable_summary: bool = setting(True, "Write TensorBoard summaries.")
     retinanet_head: RetinaNetHead = RetinaNetHead()
     retinanet_loss: RetinaNetLoss = RetinaNetLoss()
+    keypoints: Keypoints = Keypoints()
+    keypoint_head: KeypointHead = KeypointHead()
+    corner_head: CornerHead = CornerHead()
+    mask_head: MaskHead = MaskHead()
+
+    @property
+    def mask_crop_size(self) -> int | None:
+        return self.mask_head.mask_size if "masks" in self.retinanet_head.branches else None
+
+    def default_task(self) -> Task:
+        task, options = super().default_task(), {"keypoints": self.keypoints.as_options()}
+        for name in self.retinanet_head.branches:
+            task = task.with_field(name, **options.get(name, {}))
+        return task
+
+    def limits_for(self, detections: int) -> dict[str, int]:
+        """The overlap of rotated boxes costs far more, so fewer of them enter NMS."""
+        fewer = {"postprocess.pre_nms_num_boxes": max(1000, 8 * detections)}
+        is_rotated = "corners" in self.retinanet_head.branches
+        return super().limits_for(detections) | (fewer if is_rotated else {})

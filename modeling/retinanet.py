@@ -3,7 +3,7 @@
 A backbone and a feature pyramid feed two subnets, which score every anchor for every class and
 regress it to its object. The settings choose between the paper's training (IoU matching, focal and
 Huber losses) and the stronger one of Li et al., 2020 (ATSS; quality focal, GIoU and distribution
-focal losses).
+focal losses). Its branches add keypoints, rotated boxes or masks to each detection.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
-from modeling import losses
+from modeling import branches, losses
 from modeling.architecture.backbone import build_backbone
 from modeling.architecture.class_shortcut import ClassShortcut
 from modeling.architecture.dense_head import DenseHead, by_anchor
@@ -47,24 +47,32 @@ class RetinaNet(Model):
                 box_bins=head.box_bins,
             ),
             shortcut=ClassShortcut(params, per_location) if head.class_shortcut else None,
+            **{name: branches.build(name, self.params) for name in head.branches},
         )
 
     def build_outputs(self, inputs: Tensors, mode: str) -> Tensors:
         """logits: [batch, anchors, classes]; deltas: [..., 4]; with box_bins, bins: [..., 4, n]."""
         network, head, training = self.network, self.params.retinanet_head, mode == TRAIN
         features = network.backbone(self.normalized(inputs), training=training)
-        logits, deltas = network.head(network.neck(features, training=training), training=training)
+        pyramid, outputs = network.neck(features, training=training), Tensors()
+        if self._branches:
+            logits, deltas, tower = network.head(pyramid, training=training, with_tower=True)
+            for branch in self._branches:
+                outputs |= branch(branches.Inputs(features, tower), training=training)
+        else:  # a subclass may have a head of its own
+            logits, deltas = network.head(pyramid, training=training)
         if head.class_shortcut:
             maps = network.shortcut(features).values()
             logits += tf.concat([by_anchor(each, logits.shape[-1]) for each in maps], axis=1)
         if head.box_bins:
-            bins = tf.reshape(deltas, [-1, deltas.shape[1], 4, head.box_bins])
-            return {"logits": logits, "deltas": box_bins.expected_deltas(bins), "bins": bins}
-        return {"logits": logits, "deltas": deltas}
+            outputs["bins"] = tf.reshape(deltas, [-1, deltas.shape[1], 4, head.box_bins])
+            deltas = box_bins.expected_deltas(outputs["bins"])
+        return {"logits": logits, "deltas": deltas} | outputs
 
     def build_loss_fn(self) -> LossFn:
         settings = self.params.retinanet_loss
         weights = {"box_loss": settings.box_loss_weight, "bin_loss": settings.bin_loss_weight}
+        weights |= {key: x for each in self._branches for key, x in each.loss_weights.items()}
 
         def loss_fn(labels: Tensors, outputs: Tensors) -> Tensors:
             parts = self._losses(labels, outputs)
@@ -104,12 +112,20 @@ class RetinaNet(Model):
 
         mean = partial(losses.mean_per, count=positive, by=settings.normalizer)
         cls_loss = mean(tf.reduce_sum(per_class, axis=-1), positive | matches.negative)
-        return {"cls_loss": cls_loss} | {name: mean(x, positive) for name, x in per_box.items()}
+        parts = {"cls_loss": cls_loss} | {name: mean(x, positive) for name, x in per_box.items()}
+        for branch in self._branches:
+            parts |= branch.branch_losses(labels, outputs, matches, tf.stop_gradient(boxes))
+        return parts
 
     def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
         boxes = box_ops.decode(outputs["deltas"], self._anchors(labels).boxes)
         scores = tf.sigmoid(outputs["logits"][..., 1 - self._first_class :])
-        return labels, nms.detect(boxes, scores, labels["image_size"], self.params.postprocess)
+        size, settings = labels["image_size"], self.params.postprocess
+        own = {k: v for each in self._branches for k, v in each.nms_options(outputs, boxes).items()}
+        found = nms.detect(boxes, scores, size, settings, **own)
+        for branch in self._branches:
+            found |= branch.predict(outputs, found, boxes, size)
+        return labels, found
 
     def eval_metrics(self) -> CocoEvaluator:
         return CocoEvaluator(task=task_of(self))
@@ -118,6 +134,10 @@ class RetinaNet(Model):
         head = self.params.retinanet_head
         shortcuts = self.network.shortcut.class_layers if head.class_shortcut else []
         return dict.fromkeys(["head/classes", *shortcuts], ClassAxis(head.background_channel))
+
+    @property
+    def _branches(self) -> list[branches.Branch]:
+        return [getattr(self.network, name) for name in self.params.retinanet_head.branches]
 
     @property
     def _first_class(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 import tf_keras
@@ -56,8 +57,11 @@ class DenseHead(tf_keras.layers.Layer):
         self.boxes = output(boxes, shapes * width, initializer=normal(1e-3))
         self._num_logits, self._box_width = num_logits, width
 
-    def call(self, features: Features, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
-        logits, deltas = [], []
+    def call(
+        self, features: Features, training: bool = False, with_tower: bool = False
+    ) -> tuple[Any, ...]:
+        """`with_tower` adds a third result, the box tower's `Features`, for further predictions."""
+        logits, deltas, tower = [], [], {}
         # One convolution over all levels at once was slower: 170 against 163 ms a step.
         for index, level in enumerate(sorted(features)):
             for_classes = for_boxes = _apply(self.class_tower, features[level], index, training)
@@ -65,7 +69,8 @@ class DenseHead(tf_keras.layers.Layer):
                 for_boxes = _apply(self.box_tower, features[level], index, training)
             logits.append(by_anchor(self.classes(for_classes), self._num_logits))
             deltas.append(by_anchor(self.boxes(for_boxes), self._box_width))
-        return tf.concat(logits, axis=1), tf.concat(deltas, axis=1)
+            tower[level] = for_boxes
+        return tf.concat(logits, axis=1), tf.concat(deltas, axis=1), *[tower] * with_tower
 
 
 def _apply(tower: list[Conv], x: tf.Tensor, level_index: int, training: bool) -> tf.Tensor:

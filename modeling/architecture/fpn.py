@@ -46,7 +46,7 @@ def top_down(maps: list[tf.Tensor]) -> list[tf.Tensor]:
     return sums
 
 
-def upsampled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+def upsampled(x: tf.Tensor, like: tf.Tensor | None = None) -> tf.Tensor:
     """Doubles the size by nearest neighbour, and crops to that of `like`, which may be odd.
 
     XLA has no gradient for the same in `tf.image.resize`.
@@ -54,4 +54,6 @@ def upsampled(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     _, height, width, channels = x.shape
     rows = tf.reshape(tf.concat([x, x], axis=3), [-1, height, 1, 2 * width * channels])
     x = tf.reshape(tf.concat([rows, rows], axis=2), [-1, 2 * height, 2 * width, channels])
-    return x if x.shape[1:] == like.shape[1:] else x[:, : like.shape[1], : like.shape[2]]
+    if like is None or x.shape[1:3] == like.shape[1:3]:
+        return x
+    return x[:, : like.shape[1], : like.shape[2]]

@@ -1,5 +1,6 @@
 """Non-maximum suppression."""
 
+from collections.abc import Callable
 from functools import partial
 
 import tensorflow as tf
@@ -49,12 +50,18 @@ def suppress(
 
 
 def detect(
-    boxes: tf.Tensor, scores: tf.Tensor, image_size: tf.Tensor, settings: Postprocess
+    boxes: tf.Tensor,
+    scores: tf.Tensor,
+    image_size: tf.Tensor,
+    settings: Postprocess,
+    shapes: tf.Tensor | None = None,
+    suppress: Callable[..., tuple[tf.Tensor, tf.Tensor]] = suppress,
 ) -> dict[str, tf.Tensor]:
     """Picks the detections from a detector's scored boxes.
 
     boxes: [batch, n, 4], or [batch, n, classes, 4] with a box for each class
     scores: [batch, n, classes], without the background
+    shapes: [batch, n, ...], what a `suppress` of the caller's own compares in place of the boxes
 
     Returns, by falling score and padded with zeros to `max_total_size`: boxes, scores, classes
     (from 1), and the indices among the n, by which other fields are gathered; and num_detections
@@ -74,7 +81,8 @@ def detect(
 
     limit: int = resolved(settings.max_total_size, "postprocess.max_total_size")
     thresholds = settings.nms_iou_threshold, settings.score_threshold
-    kept, real = suppress(boxes, scores, classes, limit, *thresholds)
+    shapes = boxes if shapes is None else tf.gather(shapes, pairs // num_classes, batch_dims=1)
+    kept, real = suppress(shapes, scores, classes, limit, *thresholds)
     kept_boxes, kept_classes = (tf.gather(each, kept, batch_dims=1) for each in (boxes, classes))
     if settings.voting_iou is not None:
         voters = (each[:, : _VOTERS * limit] for each in (boxes, classes, scores))

@@ -54,18 +54,25 @@ def crop_masks(masks: tf.Tensor, mask_boxes: tf.Tensor, boxes: tf.Tensor, size: 
 
     masks: float [batch, n, side, side]; both boxes: [batch, n, 4]. Returns [batch, n, size, size].
     """
-    side = masks.shape[-1]
     origin, extent = mask_boxes[..., :2], box_ops.centre_and_size(mask_boxes)[1]
     within = (boxes - tf.tile(origin, [1, 1, 2])) / tf.tile(tf.maximum(extent, 1e-3), [1, 1, 2])
-    y0, x0, y1, x1 = tf.split(within * side, 4, axis=-1)
+    return crop_each(masks, within * masks.shape[-1], size)
 
-    def weights(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+
+def crop_each(maps: tf.Tensor, boxes: tf.Tensor, size: int) -> tf.Tensor:
+    """Resamples maps [batch, n, height, width], each over its own box, with 0 outside the map.
+
+    boxes: [batch, n, 4], in cells of the maps. Returns [batch, n, size, size].
+    """
+    (y0, x0, y1, x1), (height, width) = tf.split(boxes, 4, axis=-1), maps.shape[-2:]
+
+    def weights(low: tf.Tensor, high: tf.Tensor, side: int) -> tf.Tensor:
         """[batch, n, size, side]: interpolation along one axis, as a matrix."""
         at = _centres(low, high, size)[..., None]
         distance = tf.clip_by_value(at - 0.5, 0, side - 1) - tf.range(side, dtype=tf.float32)
         return tf.nn.relu(1 - tf.abs(distance)) * tf.cast((at >= 0) & (at <= side), tf.float32)
 
-    return tf.matmul(weights(y0, y1) @ masks, weights(x0, x1), transpose_b=True)
+    return tf.matmul(weights(y0, y1, height) @ maps, weights(x0, x1, width), transpose_b=True)
 
 
 def _centres(low: tf.Tensor, high: tf.Tensor, count: int) -> tf.Tensor:
