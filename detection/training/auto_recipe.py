@@ -6,6 +6,7 @@ docs/training.md gives the rules, and docs/benchmarks.md the measurements behind
 import math
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from configs import candidates, durations, recipes
@@ -13,6 +14,7 @@ from configs.candidates import Candidate
 from configs.legacy import Tree
 from configs.schema import Params
 from dataloader import masks, statistics, tiling
+from dataloader.fields import corners
 from dataloader.records import Split
 from detection import settings
 from detection.data.splits import Splits
@@ -27,6 +29,8 @@ _AMPLE_EPOCHS, _AMPLE_IMAGES = 8, 3000
 _LARGE_OBJECT = 32  # pixels across; the input shrinks only while nearly all objects keep this
 _SAMPLED_IMAGES = 20  # whose masks are looked at
 _FILLED = 0.95  # of its box: such a mask is a rectangle, as exporters write for a plain box
+_SLANTED = 0.8  # of its upright box: a rectangle that fills less is worth its angle
+_IN_WORDS = {"corners": "rotated boxes"}
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,12 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     run that is being resumed, whose model and input size are kept.
     """
     allowed, reasons = _allowed(stand_in, earlier)
-    if len({each.type for each in allowed}) > 1:
-        outlined = all(map(_has_outlines, (data.train, data.evaluated["val"])))
-        allowed = [each for each in allowed if (each.type == "mask_rcnn") == outlined]
-        reasons.append(f"the labels are {'masks' if outlined else 'boxes'}")
+    if len({each.field for each in allowed}) > 1:
+        # A RetinaNet learns masks only if it is asked to.
+        allowed = [each for each in allowed if (each.type, each.field) != ("retinanet", "masks")]
+        field = _labelled_field((data.train, data.evaluated["val"]), {x.field for x in allowed})
+        allowed = [each for each in allowed if each.field == field]
+        reasons.append(f"the labels are {_IN_WORDS.get(field, field)}")
     work, given = _seconds(stand_in) * speed, stand_in.input.output_size
     given = earlier["input"]["output_size"] if earlier and given == "auto" else given
     tile = auto_images.tile(stand_in, data.train, earlier)
@@ -81,7 +87,7 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     chosen = {"output_size": list(size), "tile": list(tile) if tile else "off"}
     tree = candidate.under(stand_in.asked or {}, {"input": chosen})
     params = settings.from_tree(tree, recipes.AUTO)
-    return Choice(params, candidate.recipe, reasons)
+    return Choice(params, " and ".join(candidate.recipes), reasons)
 
 
 def _against_dinov2(train: Split, size: Size, work: float) -> str | None:
@@ -115,7 +121,7 @@ def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], l
     reasons = ["your settings narrow the choice"] if allowed != [*candidates.CANDIDATES] else []
     path = (stand_in.asked or {}).get("train", {}).get("checkpoint", {}).get("path", "imagenet")
     if earlier:
-        fixed, reason = _model_of(earlier), "the run that is resumed began so"
+        fixed, reason = _model_of(earlier, with_branches=True), "the run that is resumed began so"
     elif path == "imagenet":
         return allowed, reasons
     elif stored := path and published.find(path, pretrained.ADVICE):
@@ -129,13 +135,44 @@ def _allowed(stand_in: Params, earlier: Tree | None) -> tuple[list[Candidate], l
     return (fitting, [reason]) if fitting else (allowed, reasons)
 
 
-def _model_of(tree: Tree) -> Tree:
-    """The settings that name a model and its backbone. Another kind of model lends its backbone."""
+def _model_of(tree: Tree, with_branches: bool = False) -> Tree:
+    """The settings that name a model and its backbone. Another kind of model lends its backbone.
+
+    A RetinaNet with no branch may gain one, unless `with_branches`.
+    """
     backbone = tree.get("architecture", {}).get("backbone", "resnet")
     named = recipes.nested("architecture.backbone", backbone)
     if any(each.type == tree["type"] for each in candidates.CANDIDATES):
         named["type"] = tree["type"]
+    if tree["type"] == "retinanet" and (with_branches or _branches(tree)):
+        named["retinanet_head"] = {"branches": _branches(tree)}
     return named
+
+
+def _branches(tree: Tree) -> list[str]:
+    return list(tree.get("retinanet_head", {}).get("branches", []))
+
+
+def _labelled_field(splits: tuple[Split, ...], open_fields: set[str]) -> str:
+    """The field of those that are open which says most about the objects, in all the splits."""
+    tests = {"keypoints": _has_keypoints, "corners": _has_slanted_boxes, "masks": _has_outlines}
+    held = (name for name, test in tests.items() if name in open_fields and all(map(test, splits)))
+    return next(held, "boxes")
+
+
+def _has_keypoints(split: Split) -> bool:
+    """Whether a quarter of the objects have a labelled point. About half of COCO's people have."""
+    objects = [each for record in split.records for each in record.objects]
+    labelled = (any(x.extra["keypoints"][2::3]) for x in objects if x.skeleton and x.extra)
+    return 4 * sum(labelled) > len(objects)
+
+
+def _has_slanted_boxes(split: Split) -> bool:
+    """Whether one object in twenty is a rotated box that differs from its upright one."""
+    objects = [each for record in split.records for each in record.objects]
+    outlines = (np.array(x, np.float32).reshape(4, 2) for x in map(corners.stated, objects) if x)
+    slanted = (cv2.contourArea(x) < _SLANTED * np.ptp(x, axis=0).prod() for x in outlines)
+    return 20 * sum(slanted) > len(objects)
 
 
 def _has_outlines(split: Split) -> bool:
