@@ -50,9 +50,12 @@ class Entry:
     def label(self) -> str:
         return self.name if self.checkout == HERE else f"{self.name} of {self.checkout.name}"
 
+    def folder(self, length: str, out: Path) -> Path:
+        return out / quote(f"{self.label}, {length}", safe=" ,=[]")
+
     def result(self, data: Path, length: str, out: Path) -> Result:
         """Trains and measures, unless `out` holds the result already."""
-        run = out / quote(f"{self.label}, {length}", safe=" ,=[]")
+        run = self.folder(length, out)
         stored = run.with_name(f"{run.name}.json")
         if not stored.exists():
             stored.write_text(json.dumps(asdict(self._measure(data, length, run))))

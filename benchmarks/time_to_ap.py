@@ -19,7 +19,8 @@ import detection
 from benchmarks import peers, search, tuning_sets
 from dataloader import datasets
 
-PEERS = {"retinanet.yaml": ["retinanet", "faster_rcnn"], "mask_rcnn.yaml": ["mask_rcnn"]}
+PEERS = {"retinanet.yaml": ["retinanet", "faster_rcnn"], "keypoints.yaml": ["keypoint_rcnn"]}
+PEERS |= {"mask_rcnn.yaml": ["mask_rcnn"], "masks.yaml": ["mask_rcnn"]}
 _TO_SEARCH_ON = 30  # validation images; the peers are slow to predict
 
 
@@ -43,7 +44,7 @@ class Result:
 class Race:
     def __init__(self, args: argparse.Namespace, work: Path) -> None:
         self._args, self._work = args, work
-        self._metric = "mask_AP" if args.recipe == "mask_rcnn.yaml" else "AP"
+        self._metric = detection.load_params(args.recipe).eval.keep_best[0].metric
         splits = datasets.read(args.data).splits
         self._val = splits["val"]
         tuning_sets.write(splits | {"few": self._val.sample(_TO_SEARCH_ON)}, work)
@@ -66,6 +67,7 @@ class Race:
         got = json.loads((self.run / "metrics.json").read_text())
         notes = f"{usage.ru_maxrss / 2**20:.1f} GB; {steps[0] - started:.0f} s to the first step, "
         notes += f"{time.monotonic() - steps[-1]:.0f} s from the last"
+        notes += f"; PCK {got['keypoint_PCK']:.3f}" if "keypoint_PCK" in got else ""
         speed = got["train_seconds"], got["images_per_second"]
         return Result("ours", f"{length}, seed {seed}", *speed, *self._scores(got), notes)
 

@@ -26,6 +26,7 @@ from torchvision.models import detection as detectors
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import _resnet_fpn_extractor
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNPredictor
 from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
@@ -33,7 +34,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 Example = tuple[torch.Tensor, dict[str, torch.Tensor]]
 
 
-def build(args: argparse.Namespace, num_classes: int) -> torch.nn.Module:
+def build(args: argparse.Namespace, num_classes: int, num_keypoints: int) -> torch.nn.Module:
     resnet = torchvision.models.resnet18(norm_layer=torchvision.ops.FrozenBatchNorm2d)
     resnet.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     sizes = [args.smallest_anchor * 2**level for level in range(5)]
@@ -49,8 +50,12 @@ def build(args: argparse.Namespace, num_classes: int) -> torch.nn.Module:
             head=head,
             **shared,
         )
-    two_stage = detectors.MaskRCNN if args.model == "mask_rcnn" else detectors.FasterRCNN
-    return two_stage(
+    two_stage = {
+        "faster_rcnn": detectors.FasterRCNN,
+        "mask_rcnn": detectors.MaskRCNN,
+        "keypoint_rcnn": partial(detectors.KeypointRCNN, num_keypoints=num_keypoints),
+    }
+    return two_stage[args.model](
         _resnet_fpn_extractor(resnet, 3),
         rpn_anchor_generator=AnchorGenerator([(size,) for size in sizes], ratios),
         **shared,
@@ -64,11 +69,13 @@ def keep_boxes_exact(model: torch.nn.Module) -> None:
             module.register_forward_pre_hook(
                 lambda _, given: (given[0], [level[:, :1].float() for level in given[1]])
             )
-        elif isinstance(module, RetinaNetHead | RPNHead | FastRCNNPredictor):
+        elif isinstance(
+            module, RetinaNetHead | RPNHead | FastRCNNPredictor | KeypointRCNNPredictor
+        ):
             module.register_forward_hook(lambda *call: tree_map(torch.Tensor.float, call[-1]))
 
 
-def read(truth: dict[str, Any], with_masks: bool) -> Iterator[Example]:
+def read(truth: dict[str, Any], model: str = "") -> Iterator[Example]:
     labels = {category["id"]: index + 1 for index, category in enumerate(truth["categories"])}
     by_image = defaultdict(list)
     for annotation in truth["annotations"]:
@@ -81,13 +88,16 @@ def read(truth: dict[str, Any], with_masks: bool) -> Iterator[Example]:
             "boxes": torchvision.ops.box_convert(boxes, "xywh", "xyxy"),
             "labels": torch.tensor([labels[each["category_id"]] for each in objects]).long(),
         }
-        if with_masks:
+        if model == "keypoint_rcnn":
+            points = torch.tensor([each["keypoints"] for each in objects], dtype=torch.float32)
+            target["keypoints"] = points.reshape(-1, len(truth["categories"][0]["keypoints"]), 3)
+        if model == "mask_rcnn":
             masks = rle.decode([each["segmentation"] for each in objects])
             target["masks"] = torch.from_numpy(masks).permute(2, 0, 1).contiguous()
         yield torchvision.io.decode_image(image["file_name"], mode="RGB"), target
 
 
-def flip_at_random(example: Example) -> Example:
+def flip_at_random(example: Example, twins: list[int]) -> Example:
     if random.random() < 0.5:
         return example
     image, target = example
@@ -96,10 +106,15 @@ def flip_at_random(example: Example) -> Example:
     flipped = {**target, "boxes": torch.stack([width - x1, y0, width - x0, y1], 1)}
     if "masks" in target:
         flipped["masks"] = target["masks"].flip(-1)
+    if "keypoints" in target:
+        flipped["keypoints"] = target["keypoints"][:, twins]
+        flipped["keypoints"][..., 0] = width - flipped["keypoints"][..., 0]
     return image.flip(-1), flipped
 
 
-def train(model: torch.nn.Module, examples: list[Example], args: argparse.Namespace) -> int:
+def train(
+    model: torch.nn.Module, examples: list[Example], twins: list[int], args: argparse.Namespace
+) -> int:
     """Returns the number of images trained on."""
     weights = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(weights, weight_decay=1e-4, fused=True)
@@ -109,7 +124,7 @@ def train(model: torch.nn.Module, examples: list[Example], args: argparse.Namesp
     while (done := (time.monotonic() - start) / args.seconds) < 1:
         if len(queue) < args.batch_size:
             queue += random.sample(examples, len(examples))
-        batch = [flip_at_random(queue.pop(0)) for _ in range(args.batch_size)]
+        batch = [flip_at_random(queue.pop(0), twins) for _ in range(args.batch_size)]
         warm_up, cosine = min(1, 0.1 + done / 0.05), (1 + math.cos(math.pi * done)) / 2
         optimizer.param_groups[0]["lr"] = args.learning_rate * warm_up * cosine
         with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bfloat16"):
@@ -125,7 +140,7 @@ def train(model: torch.nn.Module, examples: list[Example], args: argparse.Namesp
 @torch.inference_mode()
 def predict(model: torch.nn.Module, truth: dict[str, Any]) -> Iterator[dict[str, Any]]:
     model.eval()
-    for image, (pixels, _) in zip(truth["images"], read(truth, with_masks=False), strict=True):
+    for image, (pixels, _) in zip(truth["images"], read(truth), strict=True):
         found = model([pixels / 255])[0]
         boxes = torchvision.ops.box_convert(found["boxes"], "xyxy", "xywh").tolist()
         for index, label in enumerate(found["labels"].tolist()):
@@ -140,6 +155,8 @@ def predict(model: torch.nn.Module, truth: dict[str, Any]) -> Iterator[dict[str,
             if "masks" in found:
                 mask = rle.encode(np.asfortranarray(found["masks"][index, 0].numpy() > 0.5))
                 result["segmentation"] = {**mask, "counts": mask["counts"].decode()}
+            if "keypoints" in found:
+                result["keypoints"] = found["keypoints"][index].flatten().tolist()
             yield result
 
 
@@ -161,7 +178,7 @@ def seconds_per_image(model: torch.nn.Module, truth: dict[str, Any], precision: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["retinanet", "faster_rcnn", "mask_rcnn"])
+    parser.add_argument("model", choices=["retinanet", "faster_rcnn", "mask_rcnn", "keypoint_rcnn"])
     for name in ("train", "val", "out"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--size", type=int, nargs=2, required=True)
@@ -175,9 +192,12 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     train_truth, val_truth = (json.loads(path.read_bytes()) for path in (args.train, args.val))
-    model = build(args, len(train_truth["categories"]) + 1).to(memory_format=torch.channels_last)
+    first = train_truth["categories"][0]
+    twins = first.get("flip_idx") or list(range(len(first.get("keypoints", []))))
+    model = build(args, len(train_truth["categories"]) + 1, len(twins))
+    model.to(memory_format=torch.channels_last)
     keep_boxes_exact(model)
-    seen = train(model, list(read(train_truth, args.model == "mask_rcnn")), args)
+    seen = train(model, list(read(train_truth, args.model)), twins, args)
     args.out.write_text(json.dumps(list(predict(model, val_truth))))
     pace = seconds_per_image(model, val_truth, args.precision) if args.val.stem == "val" else 0
     print(json.dumps({"images_per_second": seen / args.seconds, "seconds_per_image": pace}))
