@@ -1,5 +1,6 @@
 """What a model's keypoints are, and what follows from their names."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -45,6 +46,18 @@ def usual_sigmas(names: Sequence[str]) -> list[float]:
 def are_numbers(names: Sequence[str]) -> bool:
     """Whether the points have no names but their places, from 1."""
     return list(names) == [str(index + 1) for index in range(len(names))]
+
+
+def called(own: Sequence[str], names: Sequence[str]) -> Sequence[str]:
+    """`own` as `names` has them. Where either is only numbers, equally many go by place."""
+    return names if len(own) == len(names) and (are_numbers(own) or are_numbers(names)) else own
+
+
+@functools.lru_cache(1024)
+def places(own: tuple[str, ...], names: tuple[str, ...]) -> list[int | None]:
+    """Where each of the names is among `own`, if it is there."""
+    same = called(own, names)
+    return [same.index(name) if name in same else None for name in names]
 
 
 def flip_by_names(names: Sequence[str]) -> list[int]:

@@ -133,7 +133,8 @@ class RetinaNet(Model):
     def class_layers(self) -> dict[str, ClassAxis]:
         head = self.params.retinanet_head
         shortcuts = self.network.shortcut.class_layers if head.class_shortcut else []
-        return dict.fromkeys(["head/classes", *shortcuts], ClassAxis(head.background_channel))
+        layers = dict.fromkeys(["head/classes", *shortcuts], ClassAxis(head.background_channel))
+        return layers | {k: v for each in self._branches for k, v in each.named_layers().items()}
 
     @property
     def _branches(self) -> list[branches.Branch]:

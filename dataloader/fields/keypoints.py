@@ -3,7 +3,6 @@
 A point of visibility 0 is unlabelled, and teaches nothing. A hidden one is learnt like any other.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,11 +32,15 @@ class Keypoints(KeypointSpec, Field):
         skeletons = _skeletons(records)
         known = list(dict.fromkeys(name for each in skeletons for name in each.names))
         names = list(given.names or known)
-        if unknown := [name for name in names if all(name not in _as(x, names) for x in skeletons)]:
+        if unknown := [
+            name
+            for name in names
+            if all(name not in keypoints.called(x.names, names) for x in skeletons)
+        ]:
             fault = f"keypoints.names has {some_of(unknown)}, which the training labels lack"
             raise InputError(f"{fault}. They have {some_of(known, 20)}.")
-        if fault := given.misfit(len(names)):
-            raise InputError(f"keypoints.{fault}: {some_of(names, 20)}. Correct it.")
+        if misfit := given.misfit(len(names)):
+            raise InputError(f"keypoints.{misfit}: {some_of(names, 20)}. Correct it.")
         found = _joined(skeletons, names) | {"sigmas": keypoints.usual_sigmas(names)}
         found["flip"] = found["flip"] or keypoints.flip_by_names(names)
         found |= {key: value for key, value in given.as_dict().items() if value is not None}
@@ -49,10 +52,11 @@ class Keypoints(KeypointSpec, Field):
         if params.flattened().get(key := "keypoint_head.margin", 0) is None:
             changes[key] = Keypoints(names)._margin(records)
         if not found["flip"] and (params.input.aug_rand_hflip or params.input.aug_rand_vflip):
+            cause = "neither the labels nor the points' names say which points a flip swaps"
             log.info(
-                "Images are not flipped, since neither the labels nor the points' names say which "
-                "points a flip swaps. To flip them, set keypoints.flip to each point's twin, such "
-                "as %s if each is its own.",
+                "Images are not flipped, since %s. To flip them, set keypoints.flip to each "
+                "point's twin, such as %s if each is its own.",
+                cause if given.flip is None else "keypoints.flip is empty",
                 list(range(len(names))),
             )
             changes |= {"input.aug_rand_hflip": False, "input.aug_rand_vflip": False}
@@ -67,7 +71,7 @@ class Keypoints(KeypointSpec, Field):
         """In the order of `names`, whatever that of the labels."""
         if not (each.skeleton and each.extra):
             return None
-        flat, places = each.extra[self.name], _places(each.skeleton, self.names)
+        flat, places = each.extra[self.name], keypoints.places(each.skeleton.names, self.names)
         return [x for k in places for x in ([0, 0, 0] if k is None else flat[3 * k : 3 * k + 3])]
 
     def annotation(self, each: Object) -> dict[str, Any]:
@@ -82,7 +86,9 @@ class Keypoints(KeypointSpec, Field):
                 f"There are no keypoints in {origin}. If they are in a file of their own, such as "
                 "person_keypoints_train2017.json, name it. To train on boxes, use retinanet.yaml."
             )
-        theirs = dict.fromkeys(name for x in _skeletons(records) for name in _as(x, self.names))
+        theirs = dict.fromkeys(
+            name for x in _skeletons(records) for name in keypoints.called(x.names, self.names)
+        )
         if self.names and theirs and theirs.keys().isdisjoint(self.names):
             raise InputError(
                 f"The keypoints in {origin} ({some_of(theirs)}) include none of the model's "
@@ -119,24 +125,11 @@ def _skeletons(records: Sequence[Record]) -> list[Skeleton]:
     return list(dict.fromkeys(filter(None, by_id.values())))
 
 
-def _as(skeleton: Skeleton, names: Sequence[str]) -> Sequence[str]:
-    """The skeleton's names. Where either side has only numbers, equally many go by their places."""
-    by_place = any(map(keypoints.are_numbers, (skeleton.names, names)))
-    return names if by_place and len(names) == len(skeleton.names) else skeleton.names
-
-
-@functools.lru_cache(1024)
-def _places(skeleton: Skeleton, names: tuple[str, ...]) -> list[int | None]:
-    """Where each of the names is in the skeleton, if it is there."""
-    own = _as(skeleton, names)
-    return [own.index(name) if name in own else None for name in names]
-
-
 def _joined(skeletons: list[Skeleton], names: list[str]) -> dict[str, Any]:
     """The edges and the flip that the skeletons give these points. Points join by their names."""
     index, edges, twins = {name: k for k, name in enumerate(names)}, [], dict[Any, Any]()
     for each in skeletons:
-        own = [index.get(name) for name in _as(each, names)]
+        own = [index.get(name) for name in keypoints.called(each.names, names)]
         edges += [(own[a], own[b]) for a, b in each.edges if None not in (own[a], own[b])]
         twins |= {own[point]: own[twin] for point, twin in enumerate(each.flip or ())}
     flip = [twins.get(point) for point in range(len(names))]

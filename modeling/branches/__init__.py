@@ -1,6 +1,7 @@
 """One file per branch of the one-stage detector. Each learns and predicts the field of its name."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,8 +11,11 @@ from configs.retinanet import RetinaNetParams
 from modeling.architecture.dense_head import by_anchor
 from modeling.architecture.layers import Conv, Features, normal
 from modeling.base_model import Tensors
-from modeling.ops import sampling
+from modeling.ops import chunks, sampling
 from modeling.ops.assignment import Matches
+from modeling.weights.restoration import ClassAxis
+
+_AT_ONCE = 512  # detections
 
 
 class Inputs(NamedTuple):
@@ -32,6 +36,10 @@ class Branch(tf_keras.layers.Layer):
     ) -> Tensors:
         """Scalars by name, before their weights."""
         raise NotImplementedError
+
+    def named_layers(self) -> dict[str, ClassAxis]:
+        """Its part of `Model.class_layers`."""
+        return {}
 
     def nms_options(self, outputs: Tensors, boxes: tf.Tensor) -> dict[str, Any]:
         """Further arguments for `nms.detect`."""
@@ -72,6 +80,16 @@ def draw_positives(
     positive = matches.positive & matches.take(wanted)
     only = Matches(matches.index, positive, tf.zeros_like(positive))
     return sampling.balanced(only, count, 1.0, seeds, stream)
+
+
+def each_detection(function: Callable[[Tensors], tf.Tensor], found: Tensors) -> tf.Tensor:
+    """`function` of the `indices` and `boxes` of `nms.detect`, which is 0 for the padding.
+
+    A crowd's detections are taken in chunks, since each may need a map of the whole image.
+    """
+    given, real = {key: found[key] for key in ("indices", "boxes")}, found["classes"] > 0
+    values = chunks.map_rows(function, given, real, _AT_ONCE)
+    return values * tf.cast(real, tf.float32)[..., None, None]
 
 
 def rows(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:

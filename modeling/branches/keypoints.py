@@ -5,6 +5,8 @@ is, as in CenterNet (Zhou et al., 2019). Both are logits on a grid over the box,
 trained as one softmax, as in Mask R-CNN. No layer runs once per object.
 """
 
+from functools import partial
+
 import numpy as np
 import tensorflow as tf
 
@@ -13,10 +15,11 @@ from configs.retinanet import RetinaNetParams
 from modeling import losses
 from modeling.architecture.fine_maps import FineMaps
 from modeling.base_model import Tensors
-from modeling.branches import Branch, Inputs, PerAnchor, draw_positives, rows
+from modeling.branches import Branch, Inputs, PerAnchor, draw_positives, each_detection, rows
 from modeling.ops import boxes as box_ops
 from modeling.ops.assignment import Matches
 from modeling.ops.roi_align import roi_align
+from modeling.weights.restoration import ClassAxis
 
 _STREAM = 11
 _PEAK_RADIUS = 0.3  # on a grid from -1 to 1: a point is the mean of what lies this near its peak
@@ -33,7 +36,7 @@ class KeypointsBranch(Branch):
         self.per_anchor = PerAnchor(params, 4 * len(names), size=3)
         self.loss_weights = {"keypoint_loss": head.loss_weight, "presence_loss": head.loss_weight}
         self._size, self._reach = head.heatmap_size, 0.5 + head.margin
-        self._samples = head.num_samples_per_image
+        self._names, self._samples = names, head.num_samples_per_image
         axis = (np.arange(self._size, dtype=np.float32) + 0.5) / self._size * 2 - 1
         self._x, self._y = (each.ravel() for each in np.meshgrid(axis, axis))
 
@@ -71,6 +74,13 @@ class KeypointsBranch(Branch):
     def predict(
         self, outputs: Tensors, found: Tensors, boxes: tf.Tensor, image_size: tf.Tensor
     ) -> Tensors:
+        return {"keypoints": each_detection(partial(self._points, outputs), found)}
+
+    def named_layers(self) -> dict[str, ClassAxis]:
+        layers = (f"{self.name}/{each}" for each in ("maps/output", "per_anchor/conv"))
+        return dict.fromkeys(layers, ClassAxis(background=False, points=tuple(self._names)))
+
+    def _points(self, outputs: Tensors, found: Tensors) -> tf.Tensor:
         """A point's score is the chance that it would be labelled, and lies near this peak."""
         centre, reach = self._grid(found["boxes"])
         logits, presence = self._logits(outputs, found["indices"], centre, reach)
@@ -82,8 +92,7 @@ class KeypointsBranch(Branch):
             centre[..., k : k + 1] + reach[..., k : k + 1] * tf.reduce_sum(near * each, -1) / mass
             for k, each in ((1, self._x), (0, self._y))
         )
-        real = tf.cast(found["classes"] > 0, tf.float32)[..., None, None]
-        return {"keypoints": tf.stack([x, y, mass * tf.sigmoid(presence)], axis=-1) * real}
+        return tf.stack([x, y, mass * tf.sigmoid(presence)], axis=-1)
 
     def _grid(self, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The centres of the boxes' grids, and how far they reach. Both are y x, in pixels."""

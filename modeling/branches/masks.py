@@ -13,7 +13,7 @@ from configs.retinanet import RetinaNetParams
 from modeling import losses
 from modeling.architecture.fine_maps import FineMaps
 from modeling.base_model import Tensors
-from modeling.branches import Branch, Inputs, PerAnchor, draw_positives, rows
+from modeling.branches import Branch, Inputs, PerAnchor, draw_positives, each_detection, rows
 from modeling.ops import boxes as box_ops
 from modeling.ops.assignment import Matches
 from modeling.ops.roi_align import crop_each, crop_masks
@@ -54,8 +54,10 @@ class MasksBranch(Branch):
     def predict(
         self, outputs: Tensors, found: Tensors, boxes: tf.Tensor, image_size: tf.Tensor
     ) -> Tensors:
-        masks = tf.sigmoid(self._logits(outputs, found["indices"], found["boxes"]))
-        return {"masks": masks * tf.cast(found["classes"] > 0, tf.float32)[..., None, None]}
+        def masks(some: Tensors) -> tf.Tensor:
+            return tf.sigmoid(self._logits(outputs, some["indices"], some["boxes"]))
+
+        return {"masks": each_detection(masks, found)}
 
     def _logits(self, outputs: Tensors, anchors: tf.Tensor, boxes: tf.Tensor) -> tf.Tensor:
         """[batch, n, size, size], over the boxes [batch, n, 4] of these anchors [batch, n]."""

@@ -10,6 +10,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from configs.errors import InputError
 from configs.schema import Params
+from configs.task import Task
 from modeling.architecture.backbone import backbone_class, known_backbones
 from modeling.weights import hub, published, weights_file
 
@@ -27,6 +28,7 @@ class Weights:
     origin: str
     arrays: list[tuple[str, np.ndarray]]  # a TensorFlow 2 checkpoint can hold one name twice
     class_names: list[str] | None = None  # of a MODEL
+    task: Task | None = None  # likewise
 
     def learnt_names(self) -> list[str]:
         """Without counters, and the optimizer's state that TensorFlow 1 names `VARIABLE/SLOT`."""
@@ -48,7 +50,8 @@ def read(params: Params) -> Weights:
         weights = stored.weights()
         if isinstance(stored, published.PublishedDetr):
             backbone.check_weights(params, origin, is_legacy=False)
-        return Weights(origin, list(weights.items()), list(stored.manifest.category_ids))
+        classes, task = list(stored.manifest.category_ids), stored.manifest.task
+        return Weights(origin, list(weights.items()), classes, task)
     if origin.startswith(hub.PREFIX):
         return _safetensors(hub.download(origin, "model.safetensors", ADVICE), origin, params)
     for path in (Path(origin), Path(origin, "model.safetensors")):

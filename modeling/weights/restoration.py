@@ -10,9 +10,13 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from configs import keypoints
 from configs.errors import InputError, some_of
+from configs.keypoints import KeypointSpec
 from configs.messages import log
 from configs.schema import Params
+from configs.task import Task, kind_of
+from modeling import fields
 from modeling.architecture.backbone import backbone_class
 from modeling.variables import automatic_names
 from modeling.weights import legacy_names, pretrained
@@ -23,11 +27,13 @@ class ClassAxis(NamedTuple):
     """How a layer's outputs are laid out by class, for `Model.class_layers`.
 
     The last axis of its `kernel` and `bias` is [anything, classes, `width`], flattened.
-    `background` says whether class 0 has an entry.
+    `background` says whether class 0 has an entry. With `points`, the axis has those keypoints
+    in place of the classes.
     """
 
     background: bool
     width: int = 1
+    points: tuple[str, ...] = ()
 
 
 @dataclass
@@ -79,7 +85,9 @@ def restore(network: tf_keras.Model, params: Params, class_layers: dict[str, Cla
             sources[variable.name], array = matches[0]
             axis = next(filter(None, (class_layers.get(x.rpartition("/")[0]) for x in names)), None)
             if weights.class_names and axis and name.endswith(("/kernel", "/bias")):
-                array = _realigned(array, variable.numpy(), len(weights.class_names), origins, axis)
+                stored = len(weights.class_names), origins
+                stored = _point_origins(weights, axis.points) if axis.points else stored
+                array = _realigned(array, variable.numpy(), *stored, axis)
             array = _widened(array, variable, params.input.num_channels)
             assignments.append((variable, _fitting(array, variable, weights.origin)))
             report.restored.append(variable.name)
@@ -137,6 +145,15 @@ def _class_origins(weights: pretrained.Weights, params: Params) -> list[list[int
             fault = f"train.checkpoint.start_classes names {some_of(unknown)}, which {owner} lacks"
             raise InputError(f"{fault}. Its classes are: {some_of(known, 100) or 'none'}.")
     return [[old.index(each) for each in given.get(name, [name]) if each in old] for name in new]
+
+
+def _point_origins(
+    weights: pretrained.Weights, points: tuple[str, ...]
+) -> tuple[int, list[list[int]]]:
+    """The number of stored keypoints, and for each of ours its namesake, if it has one."""
+    stored = (x for x in (weights.task or Task()).fields if kind_of(x) == KeypointSpec.name)
+    old = getattr(fields.of(next(stored, KeypointSpec.name)), "names", ())
+    return len(old), [[] if each is None else [each] for each in keypoints.places(old, points)]
 
 
 def _realigned(
