@@ -60,6 +60,16 @@ class Detections:
         masks = [rle.decode(each) for each in self.encoded_masks]
         return np.array(masks, bool).reshape(-1, *self.image_size)
 
+    @property
+    def keypoints(self) -> np.ndarray | None:
+        """float32 [n, points, 3] from a keypoint model: x, y and a score."""
+        return self.get("keypoints")
+
+    @property
+    def corners(self) -> np.ndarray | None:
+        """float32 [n, 4, 2] from a model of rotated boxes: x and y of the corners in turn."""
+        return self.get("corners")
+
     def to_coco(self) -> list[dict[str, Any]]:
         """The entries of a COCO result file, without their `image_id`."""
         entries: list[dict[str, Any]] = [{"category_id": each} for each in self.category_ids]
