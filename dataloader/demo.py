@@ -4,6 +4,7 @@ Only the outline tells the class, so a detector has to learn something to score.
 """
 
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +30,18 @@ SHAPES = {
 }
 
 
-def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
-    """Writes the set into `folder` in COCO's layout, with masks."""
-    height, width = SIZE
+def draw(
+    folder: Path, seed: int = 0, images: dict[str, int] = IMAGES, fields: Container[str] = ()
+) -> Path:
+    """Writes the set into `folder` in COCO's layout, with masks, and keypoints if `fields` asks."""
+    (height, width), has_points = SIZE, "keypoints" in fields
     (folder / "annotations").mkdir(parents=True, exist_ok=True)
     for number, (split, count) in enumerate(images.items()):
         (folder / split).mkdir(exist_ok=True)
         coco: dict[str, list[Any]] = {"images": [], "annotations": []}
         coco["categories"] = [{"id": i + 1, "name": name} for i, name in enumerate(SHAPES)]
+        for category in coco["categories"] if has_points else ():
+            category |= {"keypoints": ["left", "centre", "right"], "skeleton": [[1, 2], [2, 3]]}
         for id_ in range(1, count + 1):
             pixels, objects = picture(np.random.default_rng([seed, number, id_]))
             name = f"{split}_{id_:04}.png"
@@ -52,9 +57,17 @@ def draw(folder: Path, seed: int = 0, images: dict[str, int] = IMAGES) -> Path:
                     "area": int(visible.sum()),
                     "iscrowd": 0,
                     "segmentation": {"size": SIZE, "counts": mask["counts"].decode()},
+                    **({"keypoints": _points(visible)} if has_points else {}),
                 })  # fmt: skip
         (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco))
     return folder
+
+
+def _points(visible: np.ndarray) -> list[float]:
+    """The leftmost, the mean and the rightmost of a shape's pixels, as COCO's keypoints."""
+    pixels = np.argwhere(visible)[:, ::-1] + 0.5
+    left, right = (pixels[pixels[:, 0] == x] for x in (pixels[:, 0].min(), pixels[:, 0].max()))
+    return [x for part in (left, pixels, right) for x in (*part.mean(axis=0).round(2).tolist(), 2)]
 
 
 def picture(rng: np.random.Generator) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:

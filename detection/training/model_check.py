@@ -265,7 +265,9 @@ def _prepared(
             drawn = {"input.classes": "auto", "architecture.num_classes": "auto", "data": {}}
             drawn |= {"input.output_size": "auto", "eval.val_json_file": ""}
             params = params.replace(drawn)
-        path = params.data.path or demo.draw(scratch, images={"train": 12, "val": 6})
+        path = params.data.path or demo.draw(
+            scratch, images={"train": 12, "val": 6}, fields=task.kinds
+        )
         try:
             labelled = splits.read(params, path, task)
         except InputError as error:

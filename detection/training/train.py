@@ -62,7 +62,7 @@ def train(
     with RunFolder.of(params, team.is_chief) as folder, team.watching():
         state = resuming.pick(folder, resume_from) if team.is_chief else None
         if task and not labelled:
-            labelled = splits.read(params, demo.draw(folder.demo_data), task)
+            labelled = splits.read(params, demo.draw(folder.demo_data, fields=task.kinds), task)
         team.join(params)
         state, folder.name = team.broadcast_state(state), team.broadcast(folder.name)
 

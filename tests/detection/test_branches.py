@@ -122,8 +122,8 @@ def test_exports_have_the_promised_outputs_and_the_models_ap(
     }
 
 
-def test_the_checks_for_users_models_pass(kind, labels):
-    assert detection.check(settings(kind), labels) == []
+def test_the_checks_for_users_models_pass_on_the_demo_set(kind):
+    assert detection.check(settings(kind)) == []
 
 
 def test_two_replicas_give_the_losses_of_one(kind, labels):
