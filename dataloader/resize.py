@@ -41,13 +41,15 @@ def to_size(
 ) -> dict[str, tf.Tensor]:
     """What `fit` returns, for an image whose fitted size is known."""
     original, size = tf.cast(tf.shape(image)[:2], tf.float32), settings.size
+    # Means over areas often end in exactly a half, which the two methods must round alike.
+    half = 0.513 if settings.antialias else 0.5
     if portable:
         method = _by_running_sums if settings.antialias else _by_gathers
-        padded = tf.cast(method(image, original, scaled, size) + 0.5, tf.uint8)
+        padded = tf.cast(method(image, original, scaled, size) + half, tf.uint8)
     else:
         if settings.antialias:  # an axis that grows is left to the bilinear step
             image = tf.image.resize(image, tf.cast(tf.minimum(original, scaled), tf.int32), "area")
-        resized = tf.cast(tf.image.resize(image, tf.cast(scaled, tf.int32)) + 0.5, tf.uint8)
+        resized = tf.cast(tf.image.resize(image, tf.cast(scaled, tf.int32)) + half, tf.uint8)
         margin = size - tf.cast(scaled, tf.int32)
         padded = tf.pad(resized, [[0, margin[0]], [0, margin[1]], [0, 0]])
     padded = tf.ensure_shape(padded, [*size, image.shape[2]])

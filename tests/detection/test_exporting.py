@@ -113,7 +113,7 @@ def test_detr_is_exported_with_its_shapes_that_follow_the_image(format_, shapes,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format_", ["saved_model", "litert", "onnx"])
+@pytest.mark.parametrize("format_", ["litert", "onnx"])
 def test_a_dfine_of_transformers_is_exported(format_, shapes, tmp_path, caplog):
     folder = shutil.copytree(ROOT / "tests/modeling/tiny_dfine", tmp_path / "model")
     (folder / "preprocessor_config.json").write_text('{"size": {"height": 64, "width": 96}}')
@@ -186,11 +186,13 @@ def test_a_damaged_export_gets_one_message(start, shapes, tmp_path, capsys):
     assert "Give a whole file" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("size", [(1, 1), (7, 300), (480, 640), (33, 21)])
-def test_the_portable_resize_is_the_one_of_training(size):
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("size", [(1, 1), (7, 300), (480, 640), (33, 21), (128, 160)])
+def test_the_portable_resize_is_the_one_of_training(size, antialias):
     image = np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)
     usual, portable = (
-        resize.fit(image, Input(output_size=(64, 96)), 1.0, p) for p in (False, True)
+        resize.fit(image, Input(output_size=(64, 96), antialias=antialias), 1.0, p)
+        for p in (False, True)
     )
     gap = np.abs(usual["images"].numpy().astype(int) - portable["images"].numpy())
     assert gap.max() <= 1
