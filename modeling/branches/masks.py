@@ -70,8 +70,9 @@ class MasksBranch(Branch):
             tf.matmul(weights, flat, transpose_b=True), [-1, count, height, width]
         )
 
-        boxes /= 2**FineMaps.level
-        centre, size = box_ops.centre_and_size(boxes)
+        # tf2onnx would merge two splits of the divided boxes, though their parts differ.
+        stride = 2**FineMaps.level
+        centre, size = (each / stride for each in box_ops.centre_and_size(boxes))
         y, x = (  # from -1 to 1 within the box
             2 * (np.arange(side, dtype="f4") + 0.5 - centre[..., k : k + 1])
             / tf.maximum(size[..., k : k + 1], 1.0)
@@ -80,4 +81,4 @@ class MasksBranch(Branch):
         plain, down, across = (each[:, None] for each in tf.unstack(shared, axis=-1))
         combined += plain + down * y[..., None] + across * x[:, :, None]
         prior = tf.reshape(ellipse @ self._quadratics, [-1, count, self._size, self._size])
-        return crop_each(combined, boxes, self._size) + prior
+        return crop_each(combined, boxes / stride, self._size) + prior
