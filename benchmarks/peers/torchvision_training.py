@@ -69,10 +69,10 @@ def keep_boxes_exact(model: torch.nn.Module) -> None:
             module.register_forward_pre_hook(
                 lambda _, given: (given[0], [level[:, :1].float() for level in given[1]])
             )
-        elif isinstance(
-            module, RetinaNetHead | RPNHead | FastRCNNPredictor | KeypointRCNNPredictor
-        ):
+        elif isinstance(module, RetinaNetHead | RPNHead | FastRCNNPredictor):
             module.register_forward_hook(lambda *call: tree_map(torch.Tensor.float, call[-1]))
+        elif isinstance(module, KeypointRCNNPredictor):  # its loss cannot take channels last
+            module.register_forward_hook(lambda *call: call[-1].float().contiguous())
 
 
 def read(truth: dict[str, Any], model: str = "") -> Iterator[Example]:
