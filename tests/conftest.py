@@ -20,6 +20,8 @@ def pytest_configure(config):
     # Tensors this small gain nothing from more threads, and each core has a worker. It also keeps
     # the order of sums, and so what a seeded run learns, independent of the number of cores.
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    # What XLA compiles here runs only a few times, and optimising it would take most of the test.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     if config.getoption("numprocesses", None):
         # Dozens of tests start a process, which would otherwise compile the sources anew.
         for package in ("configs", "dataloader", "detection", "modeling"):

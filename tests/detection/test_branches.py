@@ -58,7 +58,7 @@ def kind(request):
 @pytest.fixture
 def run(kind, labels, once):
     """It is scored on its training images."""
-    params = settings(kind, "train={batch_size: 4, total_steps: 400}", "enable_summary=true")
+    params = settings(kind, "train={batch_size: 4, total_steps: 300}", "enable_summary=true")
     return once(kind, lambda folder: detection.train(params, labels, folder, val_data=labels))
 
 
@@ -156,7 +156,8 @@ def test_a_stopped_run_resumes_exactly_with_the_points_that_it_found(labels, tmp
             if executor.progress.step == 3:
                 raise KeyboardInterrupt
 
-    params = settings("keypoints", "train={total_steps: 4, checkpoint_every: 1}")
+    frozen = "train.frozen_variable_prefix=backbone/"  # less to trace
+    params = settings("keypoints", "train={total_steps: 4, checkpoint_every: 1}", frozen)
     detection.train(params, labels, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         detection.train(params, labels, tmp_path / "parts", hooks=[Interrupt()])

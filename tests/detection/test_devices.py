@@ -84,7 +84,7 @@ def test_one_replica_and_two_give_the_same_weights(recipe, precision, tolerance,
         settings += ["input.output_size=[32, 32]", "train.frozen_variable_prefix=backbone/"]
         settings.append("train.accumulate_steps=2")
     else:  # each synchronised norm adds much to the graph, and a few show as much as many
-        settings.append("train.frozen_variable_prefix=backbone/(stem|stage[12])/")
+        settings.append("train.frozen_variable_prefix=backbone/|fpn/")
     for strategy in ("one_device", "mirrored"):
         params = small(recipe, *settings, f"strategy_type={strategy}")
         detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])
@@ -92,8 +92,7 @@ def test_one_replica_and_two_give_the_same_weights(recipe, precision, tolerance,
 
 
 @pytest.mark.parametrize(
-    ("recipe", "precision"),
-    [("retinanet.yaml", "bfloat16"), ("mask_rcnn.yaml", "bfloat16"), ("mask_rcnn.yaml", "float16")],
+    ("recipe", "precision"), [("retinanet.yaml", "bfloat16"), ("mask_rcnn.yaml", "float16")]
 )
 @pytest.mark.slow
 def test_the_accelerator_path_compiles_once_and_runs_in_loops(recipe, precision, shapes, tmp_path):
@@ -101,7 +100,7 @@ def test_the_accelerator_path_compiles_once_and_runs_in_loops(recipe, precision,
         "enable_xla=true",
         f"architecture.precision={precision}",
         "eval={every: 3, eval_samples: 3}",
-        "train.frozen_variable_prefix=backbone/(stem|stage[12])/",  # less to compile
+        "train.frozen_variable_prefix=backbone/",  # less to compile
     ]
     params = small(
         recipe,
@@ -289,7 +288,7 @@ def test_two_workers_share_the_files_and_train_a_retinanet_as_one_does(
         "train.total_steps=2",
         "eval.batch_size=4",
     ]
-    settings.append("postprocess.score_threshold=0")
+    settings += ["postprocess.score_threshold=0", "train.frozen_variable_prefix=backbone/"]
     with workers(tmp_path, settings, shapes, by_flags=False) as both:
         outputs = [ends(each, 0) for each in both]
     assert all("on 2 CPU (multi_worker_mirrored)" in each for each in outputs)

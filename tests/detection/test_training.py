@@ -86,7 +86,7 @@ def test_l2_is_added_once(train):
 def test_accumulated_and_mirrored_batches_give_the_update_of_one_large_batch(
     recipe, shapes, tmp_path
 ):
-    frozen = r"backbone/(stem|stage[12])/|.*/norm\d?/"
+    frozen = r"backbone/|.*/norm\d?/"
     settings = [*PLAIN_SGD, "train.total_steps=2", f"train.frozen_variable_prefix={frozen}"]
     settings += ["train.learning_rate.init_learning_rate=0.01", "train.gradient_clip_norm=1"]
     detection.train(small(recipe, *settings, "train.batch_size=4"), shapes, tmp_path / "whole")

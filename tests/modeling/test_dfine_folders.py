@@ -124,6 +124,7 @@ def test_fine_tuning_takes_its_sizes_from_the_folder_and_resumes_without_it(
     folder = changed(processor={"do_normalize": True, "image_mean": [0.5] * 3})
     own = [f"train.checkpoint.path={folder}", "input.output_size=[64, 96]", "train.total_steps=2"]
     own += ["dfine_decoder.num_queries=20", "architecture.precision=float32", "eval.every=0"]
+    own.append("train.frozen_variable_prefix=backbone/|encoder/")  # less to trace
     params = detection.load_params("dfine.yaml", [*own, "enable_summary=false"])
     run = detection.train(params, shapes, tmp_path / "run")
     decoder = run.params.dfine_decoder

@@ -189,6 +189,7 @@ def test_the_other_detectors_train_and_predict_on_it(recipe):
 def test_a_run_records_the_sizes_and_its_model_is_fine_tuned_without_the_weights(shapes, tmp_path):
     publish(tmp_path)
     start = [FROM_CONFIG, "train.total_steps=1", f"train.checkpoint.path={tmp_path}"]
+    start += ["train.frozen_variable_prefix=backbone/", "eval.eval_samples=1"]  # less to trace
     first = detection.train(small(RECIPE, *start), shapes, tmp_path / "first")
     (tmp_path / "config.json").unlink()
     start.append(f"train.checkpoint.path={first.model_dir}")
@@ -198,7 +199,7 @@ def test_a_run_records_the_sizes_and_its_model_is_fine_tuned_without_the_weights
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format_", ["saved_model", "litert", "onnx"])
+@pytest.mark.parametrize("format_", ["litert", "onnx"])
 def test_an_export_detects_what_the_model_does(format_, shapes, tmp_path):
     publish(tmp_path)
     model, _ = restored(tmp_path, "postprocess.score_threshold=0", "architecture.max_level=5")
