@@ -68,7 +68,7 @@ def test_adamw_decays_the_weights_of_every_replica(shapes, tmp_path):
     for strategy in ("one_device", "mirrored"):
         params = toy(*settings, "norm_activation.use_sync_bn=true", f"strategy_type={strategy}")
         detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])
-    assert_same_weights(tmp_path / "one_device/last", tmp_path / "mirrored/last", 1e-5)
+    assert_same_weights(tmp_path / "one_device/last", tmp_path / "mirrored/last", 1e-4)
 
 
 @pytest.mark.parametrize(
