@@ -1,4 +1,4 @@
-# RetinaNet with masks. It trains and predicts sooner than mask_rcnn.yaml.
+# RetinaNet with masks. It predicts sooner than mask_rcnn.yaml, and its masks are twice as fine.
 extends: retinanet.yaml
 
 fpn:
