@@ -331,5 +331,6 @@ def test_workers_agree_on_skips_signals_and_deaths_and_then_resume(shapes, tmp_p
     with workers(tmp_path, TOY + settings, shapes) as both:
         assert all("Resuming from step" in ends(each, 0) for each in both)
     detection.train(toy(*settings), shapes, tmp_path / "alone")
-    assert_same_weights(tmp_path / "alone/last", tmp_path / "run/last", 1e-4)
+    # Adam magnifies rounding over 30 steps, but one wrong step would move a weight by up to 0.05.
+    assert_same_weights(tmp_path / "alone/last", tmp_path / "run/last", 1e-3)
     assert [record["step"] for record in journal(tmp_path / "run", "train")] == list(range(1, 31))
