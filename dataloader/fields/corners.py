@@ -9,6 +9,7 @@ import numpy as np
 from configs.errors import InputError
 from configs.schema import Params
 from dataloader import masks
+from dataloader.checks.corners import of as stated
 from dataloader.fields import Field, Warp
 from dataloader.records import Object, Record
 
@@ -55,11 +56,6 @@ class Corners(Field):
     def warp(self, values: np.ndarray, warp: Warp) -> np.ndarray:
         """They are never clipped: an object at the edge is learnt with its whole rectangle."""
         return (values @ warp.matrix[:2, :2].T + warp.matrix[:2, 2]).astype(np.float32)
-
-
-def stated(each: Object) -> list[float] | None:
-    """The corners, if the labels give the object as a rotated box."""
-    return (each.extra or {}).get(Corners.name)
 
 
 def _rectangle(points: np.ndarray) -> np.ndarray:

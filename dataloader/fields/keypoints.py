@@ -14,6 +14,7 @@ from configs.keypoints import KeypointSpec
 from configs.messages import log
 from configs.schema import Params
 from dataloader.fields import Field, Warp
+from dataloader.reading.keypoints import of as stated
 from dataloader.records import Object, Record, Skeleton
 
 _EDGE_TOLERANCE = 1.0  # pixels
@@ -69,9 +70,9 @@ class Keypoints(KeypointSpec, Field):
 
     def label(self, each: Object) -> list[float] | None:
         """In the order of `names`, whatever that of the labels."""
-        if not (each.skeleton and each.extra):
+        if not each.skeleton:
             return None
-        flat, places = each.extra[self.name], keypoints.places(each.skeleton.names, self.names)
+        flat, places = stated(each), keypoints.places(each.skeleton.names, self.names)
         return [x for k in places for x in ([0, 0, 0] if k is None else flat[3 * k : 3 * k + 3])]
 
     def annotation(self, each: Object) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class Keypoints(KeypointSpec, Field):
 
     def check(self, records: Sequence[Record], origin: str) -> None:
         objects = [each for record in records for each in record.objects]
-        labelled = (each.extra[self.name][2::3] for each in objects if each.skeleton and each.extra)
+        labelled = (stated(each)[2::3] for each in objects)
         if objects and not any(map(any, labelled)):
             raise InputError(
                 f"There are no keypoints in {origin}. If they are in a file of their own, such as "
@@ -110,9 +111,9 @@ class Keypoints(KeypointSpec, Field):
     def _margin(self, records: Sequence[Record]) -> float:
         """How far past their boxes nearly all the points lie, with some room to spare."""
         objects = [each for record in records for each in record.objects if each.skeleton]
-        values = np.array([self.label(each) for each in objects[:: 1 + len(objects) // 5000]])
-        values = values.reshape(-1, *self.shape)
-        boxes = np.array([each.box for each in objects[:: 1 + len(objects) // 5000]])[:, None]
+        sample = objects[:: 1 + len(objects) // 5000]
+        values = np.array([self.label(each) for each in sample]).reshape(-1, *self.shape)
+        boxes = np.array([each.box for each in sample])[:, None]
         within = (values[..., 1::-1] - boxes[..., :2]) / (boxes[..., 2:] - boxes[..., :2])
         past = (np.abs(within - 0.5).max(axis=-1) - 0.5)[values[..., 2] > 0]
         return round(

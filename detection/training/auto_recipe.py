@@ -14,7 +14,8 @@ from configs.candidates import Candidate
 from configs.legacy import Tree
 from configs.schema import Params
 from dataloader import masks, statistics, tiling
-from dataloader.fields import corners
+from dataloader.checks import corners
+from dataloader.reading import keypoints
 from dataloader.records import Split
 from detection import settings
 from detection.data.splits import Splits
@@ -163,14 +164,14 @@ def _labelled_field(splits: tuple[Split, ...], open_fields: set[str]) -> str:
 def _has_keypoints(split: Split) -> bool:
     """Whether a quarter of the objects have a labelled point. About half of COCO's people have."""
     objects = [each for record in split.records for each in record.objects]
-    labelled = (any(x.extra["keypoints"][2::3]) for x in objects if x.skeleton and x.extra)
+    labelled = (any(keypoints.of(each)[2::3]) for each in objects)
     return 4 * sum(labelled) > len(objects)
 
 
 def _has_slanted_boxes(split: Split) -> bool:
     """Whether one object in twenty is a rotated box that differs from its upright one."""
     objects = [each for record in split.records for each in record.objects]
-    outlines = (np.array(x, np.float32).reshape(4, 2) for x in map(corners.stated, objects) if x)
+    outlines = (np.array(x, np.float32).reshape(4, 2) for x in map(corners.of, objects) if x)
     slanted = (cv2.contourArea(x) < _SLANTED * np.ptp(x, axis=0).prod() for x in outlines)
     return 20 * sum(slanted) > len(objects)
 
