@@ -27,6 +27,7 @@ setup(
         "huggingface_hub>=0.30",
         "imagecodecs>=2024.6",  # the compressions that tifffile leaves to it
         "jinja2>=3.1",
+        "joblib>=1.3",  # counts the cores that a container allows
         "matplotlib>=3.8.4",  # for fonts
         "numpy>=2",
         "opencv-python-headless>=4.13",  # the first with `cv2.utils.logging`

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from configs.errors import InputError
+from dataloader import cores
 
 Arrays = dict[str, np.ndarray]
 Batch = dict[str, tf.Tensor]
@@ -155,10 +155,10 @@ class Pipeline:
         # Only for a data set that never ends does tf.distribute keep the batch size static.
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         numbers = numbers.repeat().apply(endless)
-        examples = numbers.map(in_graph, num_parallel_calls=os.cpu_count(), deterministic=True)
+        examples = numbers.map(in_graph, num_parallel_calls=cores.available(), deterministic=True)
         # On threads of its own, loading need not queue behind the step's operations.
         options = tf.data.Options()
-        options.threading.private_threadpool_size = os.cpu_count()
+        options.threading.private_threadpool_size = cores.available()
         # There is nothing to tune, and closing an iterator can wait out the tuner's long sleep.
         options.autotune.enabled = False
         return examples.batch(batch_size, drop_remainder=True).prefetch(2).with_options(options)

@@ -11,7 +11,7 @@ import numpy as np
 
 from configs import limits
 from configs.errors import InputError
-from dataloader import images
+from dataloader import cores, images
 from dataloader.checks import box_layouts, class_names, corners, repeated_images, thumbnails
 from dataloader.image_types import UnsupportedImage
 from dataloader.pixels import bands
@@ -42,7 +42,7 @@ def checked(data: DataSet) -> DataSet:
             split, found = tidy(split)
             problems += found
         box_layouts.refuse_fractions(split.records, name)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cores.available()) as pool:
             measure = partial(_with_true_size, decode=decode)
             records = kept((pool.map if decode else map)(measure, split.records))
         # The labels of resized images are in pixels of the size that they state.

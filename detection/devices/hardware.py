@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from configs.errors import InputError
 from configs.schema import Params, StrategyConfig
+from dataloader import cores
 
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _MIN_STEPS_PER_EPOCH, _MAX_RATE_FACTOR = 2, 50, 2.0
@@ -69,11 +70,10 @@ def speed(params: Params, workers: int = 1) -> float:
     params = resolve(params, workers)
     if _device_type(params) != "CPU":
         return _ACCELERATOR_SPEED
-    on_linux = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if on_linux else os.cpu_count() or 1
+    pairs = cores.available() / 2
     is_halved = params.architecture.precision == "bfloat16" and is_fast("bfloat16")
     # A batch of two images keeps only a few cores busy.
-    return min(cores / 2, math.sqrt(cores / 2)) * (_BFLOAT16_SPEED if is_halved else 1)
+    return min(pairs, math.sqrt(pairs)) * (_BFLOAT16_SPEED if is_halved else 1)
 
 
 def build_strategy(params: Params) -> tf.distribute.Strategy:

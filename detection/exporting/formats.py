@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from configs.errors import InputError
+from dataloader import cores
 
 if TYPE_CHECKING:
     from detection.exporting.graph import Graph
@@ -101,7 +102,7 @@ class LiteRT(Format):
 
         with zipfile.ZipFile(path) as archive:
             classes = archive.read(CLASSES).decode()
-        runner = Interpreter(str(path), num_threads=os.cpu_count()).get_signature_runner()
+        runner = Interpreter(str(path), num_threads=cores.available()).get_signature_runner()
         with _silence():  # its first call announces its kernels
             taken = runner.get_input_details()["images"]
             runner(images=np.zeros((1, 1, 1, taken["shape"][-1]), taken["dtype"]))

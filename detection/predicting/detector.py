@@ -18,7 +18,7 @@ from configs.limits import LEAST_TILE_SIDE
 from configs.messages import log
 from configs.pixel_format import RGB, PixelFormat
 from configs.task import Task, kind_of
-from dataloader import datasets, fields, images, tiling
+from dataloader import cores, datasets, fields, images, tiling
 from dataloader.checks import crowds
 from dataloader.pixels import bands
 from dataloader.reading.folder import files_under, image_files
@@ -183,7 +183,7 @@ def _within(given: Iterable[Picture]) -> Iterator[Picture]:
 def _ahead(work: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[tuple[T, Future[U]]]:
     """Unlike an executor's `map`, this takes no more than `count` items before their turn."""
     waiting: deque[tuple[T, Future[U]]] = deque()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(cores.available()) as pool:
         for item in items:
             # A camera or a PIL sequence hands out one buffer over and over.
             own: Any = item.copy() if isinstance(item, np.ndarray | Image.Image) else item
