@@ -37,6 +37,10 @@ class DetrParams(Params):
     detr: Transformer = Transformer()
     detr_loss: SetLoss = SetLoss()
 
+    @property
+    def has_nms(self) -> bool:
+        return False
+
     def object_limits(self) -> dict[str, str]:
         advice = "For images as crowded as these, use retinanet.yaml."
         return super().object_limits() | {"detr.num_queries": advice}

@@ -75,5 +75,9 @@ class DFineParams(Params):
         sections = "dfine_encoder.", "dfine_decoder."
         return [key for key in self.flattened() if key.startswith(sections)]
 
+    @property
+    def has_nms(self) -> bool:
+        return False
+
     def object_limits(self) -> dict[str, str]:
         return super().object_limits() | {"dfine_decoder.num_queries": "Raise it."}

@@ -28,6 +28,7 @@ Precision = Literal["float32", "bfloat16", "float16"]
 Degrees = Annotated[float, Field(ge=0, le=45)]
 TileSide = Annotated[Count, Field(ge=LEAST_TILE_SIDE)]
 Level = Annotated[int, Field(ge=2, le=8)]
+_FIRST_DATA_SETTINGS = {"path", "val_path", "images", "format", "more_val"}
 MODEL_GARDEN_BACKBONES = "spinenet", "spinenet_mobile", "mobilenet", "mobiledet", "efficientnet"
 
 
@@ -59,10 +60,43 @@ class StrategyConfig(Section):
 
 class Data(Section):
     path: str | None = setting(None, "The training data (`--data`); null uses the demo set.")
+    more_paths: tuple[str, ...] = setting((), "Further data sets that join it (`--data` again).")
     val_path: str | None = setting(None, "A separate validation data set (`--val_data`).")
     images: str | None = setting(None, "The images' folder, if it is separate (`--images`).")
     format: str | None = setting(None, "The label format to read, if the data holds several.")
     more_val: dict[str, str] = setting({}, "Further validation sets, as a map from name to path.")
+    hold_out: Literal["auto", "content", "position"] = setting(
+        "auto",
+        "What picks the tenth to validate on; `auto` is content, unless a run began otherwise.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_it_was_run(cls, given: Any) -> Any:
+        """A run's params.yaml lists every setting. One without `hold_out` went by position."""
+        is_whole = isinstance(given, dict) and given.keys() == _FIRST_DATA_SETTINGS
+        return given | {"hold_out": "position"} if is_whole else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.more_paths and not self.path:
+            raise ValueError("more_paths needs a path to join")
+        return self
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path, *self.more_paths] if self.path else []
+
+
+class Teacher(Section):
+    path: str | None = setting(None, "A MODEL or an export to learn from too (`--teacher`).")
+    unlabelled: str | None = setting(None, "The folder of images for it to label (`--unlabelled`).")
+    sure_from: Fraction | None = setting(
+        None, "The lowest score of a detection that becomes a label; null is the teacher's own."
+    )
+    unsure_from: Fraction | None = setting(
+        None, "The lowest score of one that is not background either; null is half of that."
+    )
 
 
 class Input(Section):
@@ -285,6 +319,11 @@ class Postprocess(Section):
     )
     max_total_size: Count | Auto = setting(100, "The maximum number of detections per image.")
 
+    @property
+    def num_voters(self) -> int:
+        """How many of the best candidates take part in box voting."""
+        return 8 * int(resolved(self.max_total_size, "postprocess.max_total_size"))
+
 
 class Params(Section):
     """Every setting of a run, validated and frozen. A model's own settings extend it."""
@@ -305,6 +344,7 @@ class Params(Section):
     enable_xla: bool | Auto = setting("auto", "Compile with XLA; `auto` does so on GPUs.")
     enable_summary: bool = setting(False, "Write TensorBoard summaries.")
     data: Data = Data()
+    teacher: Teacher = Teacher()
     input: Input = Input()
     architecture: Architecture = Architecture()
     anchor: Anchor = Anchor()
@@ -379,6 +419,10 @@ class Params(Section):
     def is_compiled(self) -> bool:
         """Whether steps go through XLA, which needs every shape to be known."""
         return self.enable_xla is True or self.strategy_type == "tpu"
+
+    @property
+    def has_nms(self) -> bool:
+        return True
 
     def inherited_settings(self) -> list[str]:
         """The keys that, if left at their defaults, follow a starting model of the same type."""

@@ -5,27 +5,38 @@ import importlib
 import os
 import pkgutil
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-import numpy as np
-
 from configs.errors import InputError
 from configs.schema import is_url
-from dataloader import formats, images
+from dataloader import formats, images, joining
 from dataloader.checks import dataset_warnings, label_repair
 from dataloader.formats import tfrecord
 from dataloader.reading import agreement, keypoints, matching
 from dataloader.reading.folder import Folder, grouped, read_json
 from dataloader.records import DataSet, Id, Problem, Record, Split, in_bulk
 
+Place = str | os.PathLike[str]
+Places = Place | Sequence[Place]
+
+
+def listed(given: Places) -> list[str]:
+    return [os.fspath(x) for x in ([given] if isinstance(given, str | os.PathLike) else given)]
+
 
 @in_bulk()
-def read(
-    path: str | Path, images_dir: str | Path | None = None, format_: str | None = None
-) -> DataSet:
-    """`path` is a folder, an annotation file, or a pattern or URL of TFRecord files."""
+def read(path: Places, images_dir: Place | None = None, format_: str | None = None) -> DataSet:
+    """`path` is a folder, an annotation file, a pattern or URL of TFRecord files, or several."""
+    data, *more = (_read_one(each, images_dir, format_) for each in dict.fromkeys(listed(path)))
+    data = _made_consistent(joining.joined([data, *more])) if more else data
+    data.problems.extend(dataset_warnings.across_splits(data))
+    return data
+
+
+def _read_one(path: str, images_dir: Place | None, format_: str | None) -> DataSet:
     path = os.path.expanduser(path)
     if is_url(path) or (set("*?[") & set(path) and not os.path.exists(path)):
         data = tfrecord.read_pattern(path)
@@ -34,9 +45,11 @@ def read(
         data = _read_folder(Folder(Path(path), images_path), format_)
     if not any(split.records for split in data.splits.values()) and not data.problems:
         raise InputError(f"{path}: the labels list no images. Export them again.")
-    data = label_repair.checked(keypoints.with_one_skeleton_per_class(_with_distinct_ids(data)))
-    data.problems.extend(dataset_warnings.across_splits(data))
-    return data
+    return label_repair.checked(_made_consistent(data))
+
+
+def _made_consistent(data: DataSet) -> DataSet:
+    return keypoints.with_one_skeleton_per_class(_with_distinct_ids(data))
 
 
 def _read_folder(folder: Folder, format_: str | None) -> DataSet:
@@ -76,15 +89,6 @@ def _readings(readers: list[ModuleType], folder: Folder) -> list[DataSet]:
         raise faults[0]
     passed_over = [Problem("other_labels", folder.path, str(fault)) for fault in faults]
     return [replace(data, problems=data.problems + passed_over) for data in found]
-
-
-def hold_out(split: Split, seed: int) -> tuple[Split, Split]:
-    """Parts a split into nine tenths and one tenth."""
-    count = len(split.records)
-    held_out = set(np.random.default_rng(seed).permutation(count)[: max(1, round(count / 10))])
-    train = [record for row, record in enumerate(split.records) if row not in held_out]
-    val = [record for row, record in enumerate(split.records) if row in held_out]
-    return split.with_records(train), split.with_records(val)
 
 
 def with_classes(split: Split, renames: dict[str, str]) -> Split:

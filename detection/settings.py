@@ -1,7 +1,7 @@
 """From a recipe to validated settings, and from their `type` to the model's class."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from configs import candidates, legacy, recipes, user_code, validation
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from modeling.base_model import Model
 
 Place = str | os.PathLike[str] | None
+Places = Place | Sequence[str | os.PathLike[str]]
 # The settings are named apart from the class, so that checking them does not load TensorFlow.
 BUILT_IN: dict[str, tuple[type[Params], str]] = {
     "retinanet": (RetinaNetParams, "modeling.retinanet:RetinaNet"),
@@ -111,11 +112,13 @@ def unimported_code(tree: dict[str, Any]) -> list[str]:
 
 def with_arguments(
     params: Params,
-    data: Place,
-    val_data: Place,
-    images: Place,
-    model_dir: Place,
-    minutes: float | None,
+    data: Places = None,
+    val_data: Place = None,
+    images: Place = None,
+    model_dir: Place = None,
+    minutes: float | None = None,
+    teacher: Place = None,
+    unlabelled: Place = None,
 ) -> Params:
     """The settings with the flags of `detection train` written into them."""
 
@@ -124,15 +127,20 @@ def with_arguments(
             return None if path is None else str(path)
         return os.path.abspath(os.path.expanduser(path))
 
-    if data == "":
+    given = [data] if isinstance(data, str | os.PathLike) else list(dict.fromkeys(data or ()))
+    if "" in given:
         raise InputError("--data is empty. Give a data set, or leave it out for the demo set.")
     if minutes is not None and not 0 < minutes < float("inf"):
         raise InputError(f"--minutes cannot be {minutes}: give a number above 0.")
     # Validation data and images that a recipe names belong to the recipe's own data.
-    same = data is None or absolute(data) == absolute(params.data.path or data)
     where = params.data
+    paths = [absolute(each) for each in given or where.paths]
+    same = not where.path or absolute(where.path) in paths
     return params.replace({
-        "data.path": absolute(data or where.path),
+        "data.path": next(iter(paths), None),
+        "data.more_paths": paths[1:],
+        "teacher.path": absolute(teacher or params.teacher.path),
+        "teacher.unlabelled": absolute(unlabelled or params.teacher.unlabelled),
         "data.val_path": absolute(val_data or (where.val_path if same else None)),
         "data.images": absolute(images or (where.images if same else None)),
         "data.more_val": {name: absolute(path) for name, path in where.more_val.items()},

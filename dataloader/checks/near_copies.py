@@ -1,4 +1,4 @@
-"""Finds images that all but repeat one of another split: copies, and a video's next frames.
+"""Finds images that all but repeat one another: copies, and a video's next frames.
 
 Names, labels and looks each propose a few images, and thumbnails decide. A shared background is
 not enough, since a fixed camera gives one to all its pictures: the objects must agree too.
@@ -8,6 +8,7 @@ import bisect
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -63,11 +64,51 @@ def between(
     ]
 
 
+def scenes(records: Sequence[Record]) -> list[list[int]]:
+    """The rows, in groups of near copies and of the frames of one clip.
+
+    A set that is too large to be decoded beforehand is grouped by its frames' names alone.
+    """
+    leaders = list(range(len(records)))
+
+    def leader(row: int) -> int:
+        while leaders[row] != row:
+            leaders[row] = leaders[leaders[row]]
+            row = leaders[row]
+        return row
+
+    if all(each.thumbnail for each in records):
+        search = _Search(records)
+        for row, record in enumerate(records):
+            for other, axes in search.proposals(record, by_looks=True, own=[row]):
+                if leader(row) != leader(other) and search.twin(record, [(other, axes)]):
+                    leaders[leader(row)] = leader(other)
+    else:
+        named = ((each.path.parent, _name(each), row) for row, each in enumerate(records))
+        for (here, _, a), (there, _, b) in pairwise(sorted(x for x in named if x[1])):
+            if here == there and _are_near_frames(records[a], records[b]):
+                leaders[b] = leader(a)
+    return list(grouped(range(len(records)), leader).values())
+
+
+def distinct(records: Sequence[Record]) -> Iterator[int]:
+    """The rows that are no near copy of an earlier one of them. The records have thumbnails."""
+    kept: list[Record] = []
+    for row, record in enumerate(records):
+        search = _Search(kept)
+        if not (kept and search.twin(record, search.proposals(record, by_looks=True))):
+            kept.append(record)
+            yield row
+
+
 class _Search:
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
         names = ((_name(each), row) for row, each in enumerate(records))
         self._by_name = sorted((name, row) for name, row in names if name)
+        self._by_folder = sorted(
+            (records[row].path.parent, name, row) for name, row in self._by_name
+        )
         self._by_labels = grouped(range(len(records)), lambda row: _labels_key(records[row]))
         self._detail = functools.lru_cache(_SAMPLE)(lambda row: _detail(records[row]))
 
@@ -77,8 +118,13 @@ class _Search:
         details = (thumbnails.detail(each.thumbnail) for each in self._records)
         return np.array([thumbnails.outline(each) for each in details])
 
-    def proposals(self, record: Record, by_looks: bool) -> list[tuple[int, tuple[int, ...]]]:
-        """The rows that are worth comparing, each with the axes to flip the record along."""
+    def proposals(
+        self, record: Record, by_looks: bool, own: Sequence[int] = ()
+    ) -> list[tuple[int, tuple[int, ...]]]:
+        """The rows that are worth comparing, each with the axes to flip the record along.
+
+        `own` has its row, if it is among the records itself.
+        """
         rows = list(self._neighbours(record))
         rows += self._by_labels[_labels_key(record)][:_PROPOSALS] if record.objects else []
         found: list[tuple[int, tuple[int, ...]]] = [(row, ()) for row in rows]
@@ -86,7 +132,9 @@ class _Search:
             detail = thumbnails.detail(record.thumbnail)
             views = np.array([thumbnails.outline(np.flip(detail, axes)) for axes in _MIRRORS])
             # A product this small is slower with the threads that `@` would start.
-            scores = np.einsum("ik,jk->ij", self._outlines, views).ravel()
+            scores = np.einsum("ik,jk->ij", self._outlines, views)
+            scores[list(own)] = -1
+            scores = scores.ravel()
             best = np.argpartition(-scores, _PROPOSALS - 1)[:_PROPOSALS]
             places = (divmod(each, len(_MIRRORS)) for each in best[np.argsort(-scores[best])])
             found += [(row, _MIRRORS[mirror]) for row, mirror in places]
@@ -108,10 +156,13 @@ class _Search:
         return None
 
     def _neighbours(self, record: Record) -> Iterator[int]:
-        """The images before and after it, in a series of numbered names."""
+        """The images before and after it in a series of numbered names, and in its own folder's."""
         if name := _name(record):
             place = bisect.bisect_left(self._by_name, (name,))
-            for other, row in self._by_name[max(0, place - 1) : place + 1]:
+            near = self._by_name[max(0, place - 1) : place + 1]
+            place = bisect.bisect_left(self._by_folder, (record.path.parent, name))
+            near += [each[1:] for each in self._by_folder[max(0, place - 1) : place + 1]]
+            for other, row in near:
                 if other.series == name.series and abs(other.number - name.number) <= _FRAME_GAP:
                     yield row
 

@@ -1,4 +1,4 @@
-"""Finds the images that a run held out again, by their content, wherever the data lies now."""
+"""Tells by their content which images a run held out or trained on, wherever they lie now."""
 
 import hashlib
 import json
@@ -8,22 +8,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from configs.errors import blaming
 from configs.messages import log
 from configs.schema import Input
-from dataloader import datasets, fields
+from dataloader import contents, datasets, fields, holding_out
 from dataloader.reading.folder import grouped
 from dataloader.records import Record, Split
 from detection.storage.checkpoints import Checkpoints
 from modeling.weights.model_folder import MANIFEST, Manifest, ModelFolder
 
 Mark = dict[str, Any]  # JSON. Exports carry it, so it names no path and no file
-_TRAINING_SAMPLES = 200
+_TRAINING_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
 class MarkedManifest(Manifest):
-    """The manifest of a model whose run held images out."""
+    """The manifest of a model that has been trained here."""
 
     mark: Mark = field(default_factory=dict)
 
@@ -31,13 +30,13 @@ class MarkedManifest(Manifest):
         return super().as_dict() | {"trained_on": self.mark}
 
 
-def mark(train: Split, held_out: Split) -> Mark:
-    """Checksums of all the held-out images, and of enough others to recognise the data by."""
+def mark(train: Split, held_out: Sequence[Record]) -> Mark:
+    """Checksums of all the held-out images, and of the others or enough to recognise them by."""
+    names = (_hashed(each.path.name)[:6] for each in held_out)
     return {
-        "held_out": [
-            f"{_content(each)} {_hashed(each.path.name)[:6]}" for each in held_out.records
-        ],
-        "train": [_content(each) for each in train.sample(_TRAINING_SAMPLES).records],
+        "held_out": [*map(" ".join, zip(contents.checksums(held_out), names, strict=True))],
+        "train": contents.checksums(train.sample(_TRAINING_SAMPLES).records),
+        "is_whole": len(train.records) <= _TRAINING_SAMPLES,
     }
 
 
@@ -47,10 +46,11 @@ def mark_of(model: ModelFolder) -> Mark:
     where = settings.get("data", {})
     path = None if where.get("val_path") else where.get("path")
     found = {"data": path and _hashed(path), "seed": settings.get("seed", 0)}
+    manifest = model.path / MANIFEST  # a published detector has none
+    if own := manifest.is_file() and json.loads(manifest.read_bytes()).get("trained_on"):
+        return found | own
     if not path:
         return found
-    if own := json.loads((model.path / MANIFEST).read_bytes()).get("trained_on"):
-        return found | own
     found["count"] = settings.get("train", {}).get("samples_per_epoch")
     if run := Checkpoints(model.path.parent / "checkpoints").newest_values():
         found["renames"] = Input(classes=settings["input"]["classes"]).renames
@@ -64,7 +64,7 @@ def find(split: Split, path: str, mark: Mark) -> Split | None:
     if "held_out" in mark:
         found, looks_alike = _by_content(split, path, mark), same_path
     else:  # all that can be done is to part the data as the run did
-        train, tenth = datasets.hold_out(split, mark["seed"])
+        train, tenth = holding_out.tenth(split, mark["seed"], "position")
         renamed = datasets.with_classes(train, mark.get("renames", {}))
         same_count = mark.get("count") == len(train.records)
         is_same = mark.get("fingerprint") == fingerprint(renamed)
@@ -79,12 +79,34 @@ def find(split: Split, path: str, mark: Mark) -> Split | None:
     return found
 
 
-def warn_if_trained_on(split: Split, name: str, mark: Mark) -> None:
-    """For data that has been parted anew since the run, which held out a tenth of all of it."""
-    trained = set(mark.get("train", ()))
-    sizes = {int(each.split()[0]) for each in trained}
-    if any(_size(each) in sizes and _content(each) in trained for each in split.records):
-        log.warning("The model trained on images of %s, so these metrics are too high.", name)
+def trained_on(images: Sequence[contents.Image], mark: Mark) -> set[int]:
+    """The rows of the images that the model is known to have trained on."""
+    return set(contents.among(images, mark.get("train", ())))
+
+
+def known_to(images: Sequence[contents.Image], mark: Mark) -> set[int]:
+    """The rows of those that its run is known to have trained on or held out."""
+    held_out = (each.rpartition(" ")[0] for each in mark.get("held_out", ()))
+    return set(contents.among(images, [*mark.get("train", ()), *held_out]))
+
+
+def warn_if_start_trained_on(val: Split, is_held_out: bool, model: ModelFolder) -> None:
+    """For a run that starts from the model."""
+    known = mark_of(model)
+    warn_if_trained_on(val, "val", known, "The starting model")
+    if is_held_out and known["data"] and "train" not in known:
+        log.warning(
+            "The starting model does not say which images it trained on. If they are among "
+            "these, some are now held out, and the metrics are too high. --val_data avoids that."
+        )
+
+
+def warn_if_trained_on(split: Split, name: str, mark: Mark, model: str = "The model") -> None:
+    if count := len(trained_on(split.records, mark)):
+        share = f"{'' if mark.get('is_whole') else 'at least '}{count} of the {len(split.records)}"
+        log.warning(
+            "%s trained on %s images of %s, so their metrics are too high.", model, share, name
+        )
 
 
 def fingerprint(split: Split, references: Sequence[str] = ()) -> str:
@@ -102,10 +124,8 @@ def fingerprint(split: Split, references: Sequence[str] = ()) -> str:
 
 def _by_content(split: Split, path: str, mark: Mark) -> Split | None:
     wanted = [each.rpartition(" ")[::2] for each in mark["held_out"]]  # content and name
-    sizes = {int(each.split()[0]) for each in (*mark["held_out"], *mark["train"])}
-    # Only a file of the same size can be the same, so no other is read.
-    rows = [row for row, record in enumerate(split.records) if _size(record) in sizes]
-    by_content = grouped(rows, lambda row: _content(split.records[row]))
+    known = contents.among(split.records, [*(content for content, _ in wanted), *mark["train"]])
+    by_content = grouped(known, known.__getitem__)
     found: list[int] = []
     for content, entries in grouped(wanted, lambda each: each[0]).items():
         names = [name for _, name in entries]
@@ -126,20 +146,6 @@ def _named(rows: list[int], names: list[str], records: Sequence[Record]) -> list
     """Of several copies of one image, as many as were held out: first those of the same names."""
     ranked = sorted(rows, key=lambda row: _hashed(records[row].path.name)[:6] not in names)
     return ranked[: len(names)]
-
-
-def _size(record: Record) -> int:
-    return record.height * record.width if record.stored else record.path.stat().st_size
-
-
-def _content(record: Record) -> str:
-    """An image within a larger file is slow to reach, so its name and its size stand for it."""
-    if record.stored:
-        content = repr((record.path.name, record.height, record.width)).encode()
-    else:
-        with blaming(record.path, "Replace the file or remove it."):
-            content = record.path.read_bytes()
-    return f"{_size(record)} {hashlib.sha256(content).hexdigest()[:16]}"
 
 
 def _hashed(text: str) -> str:

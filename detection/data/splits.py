@@ -12,7 +12,7 @@ from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Data, Params, is_url
 from configs.task import Task
-from dataloader import datasets, fields, statistics
+from dataloader import datasets, fields, holding_out, statistics
 from dataloader.checks import crowds, near_copies, problems
 from dataloader.formats import coco
 from dataloader.reading.folder import split_named, split_of_folder
@@ -32,9 +32,7 @@ class Splits:
     def manifest(self, task: Task) -> Manifest:
         height, width = np.median(statistics.image_sizes(self.train), axis=0).astype(int).tolist()
         ids, size = self.train.category_ids, (height, width)
-        if not self.tenth:
-            return Manifest(ids, image_size=size, task=task)
-        mark = held_out.mark(self.train, self.tenth)
+        mark = held_out.mark(self.train, self.tenth.records if self.tenth else ())
         return held_out.MarkedManifest(ids, image_size=size, task=task, mark=mark)
 
     def fingerprint(self, references: Sequence[str] = ()) -> dict[str, str]:
@@ -44,12 +42,17 @@ class Splits:
 
 
 def open_data(
-    path: str | Path, where: Data, strict: bool = False, crowds_as_objects: bool = False
+    path: datasets.Places, where: Data, strict: bool = False, crowds_as_objects: bool = False
 ) -> DataSet:
     data = datasets.read(path, where.images, where.format)
     data = crowds.as_objects(data) if crowds_as_objects else data
     problems.report(data, strict)
     return data
+
+
+def named(paths: datasets.Places) -> str:
+    """What messages call the data."""
+    return " with ".join(datasets.listed(paths))
 
 
 def files_of(data: DataSet) -> Iterator[Path]:
@@ -68,10 +71,10 @@ def for_evaluation(data: DataSet, path: object, name: str | None = None) -> Spli
     return data.splits[name]
 
 
-def read(params: Params, path: str | Path, task: Task) -> Splits:
+def read(params: Params, paths: datasets.Places, task: Task) -> Splits:
     """Reads the splits, and checks that they have labels for the task's fields."""
-    where, strict = params.data, params.input.strict
-    data = open_data(path, where, strict, params.input.crowds_as_objects)
+    where, strict, path = params.data, params.input.strict, named(paths)
+    data = open_data(paths, where, strict, params.input.crowds_as_objects)
     train, val = _train_and_val(data, path)
 
     def apart(other: str) -> Split:
@@ -86,7 +89,7 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
     if val is None:
         if len(train.records) < 2:
             raise InputError(f"{path} has one image, too few to hold any out. Give --val_data.")
-        train, val = datasets.hold_out(train, params.seed)
+        train, val = holding_out.tenth(train, params.seed, where.hold_out)
         tenth = val
         log.info("No validation data: %d of the training images are held out.", len(val.records))
     if where.val_path or tenth:  # reading has compared only the data's own splits
@@ -129,9 +132,9 @@ def read(params: Params, path: str | Path, task: Task) -> Splits:
 def validation(params: Params) -> Split:
     """The validation data alone."""
     where = params.data
-    path = str(where.val_path or where.path)
-    data = open_data(path, where, params.input.strict, params.input.crowds_as_objects)
-    split = (not where.val_path and _tenth(data, path, params.seed)) or for_evaluation(data, path)
+    path = named(paths := where.val_path or where.paths)
+    data = open_data(paths, where, params.input.strict, params.input.crowds_as_objects)
+    split = (not where.val_path and _tenth(data, path, params)) or for_evaluation(data, path)
     if params.eval.val_json_file:
         split = _relabelled(split, params.eval.val_json_file, params.input.crowds_as_objects)
     return split.sample(params.eval.eval_samples)
@@ -185,10 +188,10 @@ def _has_ordinary_objects(split: Split) -> bool:
     return any(not each.crowd for record in split.records for each in record.objects)
 
 
-def _tenth(data: DataSet, path: object, seed: int) -> Split | None:
+def _tenth(data: DataSet, path: object, params: Params) -> Split | None:
     """The tenth that a run on this data holds out; None if the data has a validation split."""
     train, val = _train_and_val(data, path)
-    return None if val else datasets.hold_out(train, seed)[1]
+    return None if val else holding_out.tenth(train, params.seed, params.data.hold_out)[1]
 
 
 def _train_and_val(data: DataSet, path: object) -> tuple[Split, Split | None]:

@@ -10,7 +10,8 @@ from dataloader.records import Split
 class Paths:
     def __init__(self, where: dict[str, Any], val: Split) -> None:
         """where: the `data` section of the settings."""
-        given = [os.path.abspath(where[k]) for k in ("val_path", "path", "images") if where.get(k)]
+        places = [where.get(key) for key in ("val_path", "path", "images")]
+        given = [os.path.abspath(each) for each in (*places, *where.get("more_paths", ())) if each]
         # Where an annotation file was given, the set's folder is the one that holds all of it.
         folders = {each for r in val.records for each in (r.path.parent, r.label_file.parent)}
         common = [os.path.commonpath([os.path.abspath(e) for e in folders])] if folders else []

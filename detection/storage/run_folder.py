@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 
 METRICS, PREDICTIONS, SHOWN = "metrics.json", "predictions.json", "shown.json"
 JOURNAL, REPORT, SCORED_IMAGES = "metrics.jsonl", "report.html", "validation_images.json"
-_FILES = METRICS, PREDICTIONS, SHOWN, JOURNAL, REPORT, SCORED_IMAGES, SETTINGS, MANIFEST, WEIGHTS
+TAUGHT = "teacher_labels.json"
+_FILES = (
+    *(METRICS, PREDICTIONS, SHOWN, JOURNAL, REPORT, SCORED_IMAGES, TAUGHT),
+    *(SETTINGS, MANIFEST, WEIGHTS),
+)
 _FOLDERS = "model", "last", "best", "checkpoints", "tensorboard", "demo_data", "set_aside"
 
 
@@ -56,11 +60,7 @@ class RunFolder:
         """The folder that a worker writes to. Only the chief's is the run's own."""
         if not is_chief or is_url(params.model_dir):
             return cls.scratch(params.model_dir if is_chief else None)
-        if (
-            not params.model_dir
-            and params.data.path
-            and Path.cwd().is_relative_to(params.data.path)
-        ):
+        if not params.model_dir and any(map(Path.cwd().is_relative_to, params.data.paths)):
             fault = "runs/ would lie in the data's folder, which is left alone."
             raise InputError(f"{fault} Give --model_dir.")
         return cls.claim(params)

@@ -50,12 +50,12 @@ class Finding:
         return f"FAILED  {self.check}: {self.fault}"
 
 
-def check(params: Params, data: str | os.PathLike[str] | None = None) -> list[Finding]:
+def check(params: Params, data: settings.Places = None) -> list[Finding]:
     """The checks of `detection check` that the model fails; none if all is well."""
     return [finding for finding in findings(params, data) if finding.fault is not None]
 
 
-def findings(params: Params, data: str | os.PathLike[str] | None = None) -> Iterator[Finding]:
+def findings(params: Params, data: settings.Places = None) -> Iterator[Finding]:
     """The later checks are left out if one of the first two fails."""
     terminal.show_messages()
     with tempfile.TemporaryDirectory() as scratch:
@@ -243,11 +243,10 @@ class Trial:
 
 
 def _prepared(
-    params: Params, data: str | os.PathLike[str] | None, scratch: Path
+    params: Params, data: settings.Places, scratch: Path
 ) -> tuple[Params, sources.Source]:
     """The recipe's own model, weights and optimizer, on one device and at its full rate."""
-    params = params.replace({
-        "data.path": os.path.abspath(data) if data else params.data.path,
+    params = settings.with_arguments(params, data).replace({
         "strategy_type": "off",
         "enable_xla": False,
         "architecture.precision": "float32",
@@ -265,7 +264,7 @@ def _prepared(
             drawn = {"input.classes": "auto", "architecture.num_classes": "auto", "data": {}}
             drawn |= {"input.output_size": "auto", "eval.val_json_file": ""}
             params = params.replace(drawn)
-        path = params.data.path or demo.draw(
+        path = params.data.paths or demo.draw(
             scratch, images={"train": 12, "val": 6}, fields=task.kinds
         )
         try:

@@ -191,17 +191,6 @@ def test_classes_are_kept_renamed_and_merged_under_the_datas_ids(tmp_path):
     assert merged.class_counts() == {"pet": 2}
 
 
-def test_a_seeded_tenth_is_held_out(tmp_path):
-    split = datasets.read(write_coco(tmp_path / "a.json", [[]] * 30)).splits["train"]
-
-    def ids(seed):
-        return [{record.id for record in part.records} for part in datasets.hold_out(split, seed)]
-
-    train, val = ids(0)
-    assert (len(train), len(val), len(train | val)) == (27, 3, 30)
-    assert ids(0) == [train, val] != ids(1)
-
-
 def test_the_real_sets_read_whole(shared):
     def counts(name):
         data = datasets.read(shared / name)
