@@ -11,7 +11,7 @@ from dataloader.tiled_images import TileGrid
 from detection.predicting import tiles
 from modeling.detections import Detections
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.metrics.evaluator import Arrays, Evaluator, Metrics
+from modeling.metrics.evaluator import Arrays, Evaluator, Metrics, Precisions
 
 
 def examples(split: Split, params: Params, task: Task) -> LabelledImages:
@@ -57,3 +57,6 @@ class _Merging(Evaluator):
 
     def best_threshold(self) -> float | None:
         return self._evaluator.best_threshold()
+
+    def precisions(self) -> list[Precisions] | None:
+        return self._evaluator.precisions()

@@ -75,7 +75,8 @@ class KeepBest(Hook):
             weights = weights_of(executor.model.network)
         evaluation = executor.evaluation()
         with in_bulk():
-            manifest = replace(self._manifest, min_score=evaluation.best_threshold)
+            threshold, precisions = evaluation.best_threshold, evaluation.precisions
+        manifest = replace(self._manifest, min_score=threshold, precisions=precisions)
         content = model_folder.files(weights, executor.params, manifest)
         if evaluation.shown:
             content[SHOWN] = files.to_json(evaluation.shown).encode()

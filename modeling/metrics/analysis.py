@@ -9,6 +9,7 @@ import numpy as np
 
 from modeling import fields
 from modeling.metrics.coco import Coco, Tables
+from modeling.metrics.evaluator import Precisions
 from modeling.metrics.mistakes import NONE, RECALLS, Boxes, Kind, Mistakes
 
 _RESAMPLINGS, _AT_ONCE = 200, 25
@@ -95,6 +96,16 @@ class Analysis:
         best = curves.score[curves.f1 == curves.f1.max()]
         return float(best[len(best) // 2]) if curves.f1.any() else None
 
+    def precisions(self) -> list[Precisions]:
+        """For each class, the thresholds at which its precision is higher than at any lower one."""
+        right, found, _ = self.tally()
+        table = np.floor(1e4 * right / np.maximum(found, 1)) / 1e4
+        rises = np.diff(np.maximum.accumulate(table, axis=1), prepend=0) > 0
+        return [
+            [*zip(THRESHOLDS[kept].tolist(), row[kept].tolist(), strict=True)]
+            for row, kept in zip(table, rises, strict=True)
+        ]
+
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Where AP, AP50 and AP75 lie in 95% of resamplings of the images."""
         count, rng = len(self._tables.images), np.random.default_rng(0)
@@ -107,13 +118,17 @@ class Analysis:
 
     def ap(self, copies: np.ndarray) -> np.ndarray:
         """[samples, IoU thresholds] of AP, had each image come `copies` [samples, images] times."""
-        total, classes = np.zeros((len(copies), 10)), np.zeros((len(copies), 1))
+        return mean_of_known(self.class_ap(copies), axis=1)
+
+    def class_ap(self, copies: np.ndarray) -> np.ndarray:
+        """The same by class, [samples, classes, IoU thresholds]. It is NaN with no objects."""
+        result = np.full((len(copies), len(self._places), 10), np.nan)
         weights = copies.astype(np.float32)
-        for each in self._classes.values():
+        for place, each in self._classes.items():
             objects = (copies @ each.objects)[:, None]
-            total += _average_precision(each, weights, np.maximum(objects, 1))
-            classes += objects > 0
-        return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)
+            ap = _average_precision(each, weights, np.maximum(objects, 1))
+            result[:, place] = np.where(objects > 0, ap, np.nan)
+        return result
 
     @cached_property
     def costs(self) -> np.ndarray:
@@ -178,6 +193,12 @@ class Analysis:
         table = np.array(rows, float).reshape(-1, 6)[np.array(ids, int) - 1]
         corners = np.hstack([table[:, 2:4], table[:, 2:4] + table[:, 4:]])
         return Boxes(table[:, 0].astype(int), table[:, 1].astype(int), corners)
+
+
+def mean_of_known(values: np.ndarray, axis: int) -> np.ndarray:
+    """`np.nanmean`, without its warning where all are NaN."""
+    total, count = np.nansum(values, axis), (~np.isnan(values)).sum(axis)
+    return np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
 
 
 class _Verdicts(NamedTuple):

@@ -7,7 +7,7 @@ from configs.task import Task
 from modeling import detections, fields
 from modeling.metrics.analysis import Analysis
 from modeling.metrics.coco import Coco, score
-from modeling.metrics.evaluator import Arrays, Evaluator, Metrics
+from modeling.metrics.evaluator import Arrays, Evaluator, Metrics, Precisions
 
 
 class CocoEvaluator(Evaluator):
@@ -22,6 +22,7 @@ class CocoEvaluator(Evaluator):
         """The truth's images are in the order of the rows, and its categories in the model's."""
         self._truth = truth
         self._results: list[dict[str, Any]] = []
+        self._analysed: Analysis | None = None
 
     def update(self, labels: Arrays, outputs: Arrays) -> None:
         for row, each in zip(labels["row"], self.unbatch(labels, outputs), strict=True):
@@ -36,6 +37,7 @@ class CocoEvaluator(Evaluator):
         """Takes the detections of the truth's image in that row."""
         image_id = self._truth["images"][row]["id"]
         self._results += [{"image_id": image_id} | entry for entry in found.to_coco()]
+        self._analysed = None
 
     def result(self) -> Metrics:
         scored = [each for each in self.fields if each == "boxes" or self._both_have(each)]
@@ -53,4 +55,11 @@ class CocoEvaluator(Evaluator):
         return self._results
 
     def best_threshold(self) -> float | None:
-        return Analysis(self._truth, self._results, at_half_only=True).best_threshold()
+        return self._analysis().best_threshold()
+
+    def precisions(self) -> list[Precisions] | None:
+        return self._analysis().precisions()
+
+    def _analysis(self) -> Analysis:
+        self._analysed = self._analysed or Analysis(self._truth, self._results, at_half_only=True)
+        return self._analysed

@@ -9,6 +9,8 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 Metrics = dict[str, Any]
+# Thresholds, each with its precision, which is higher than that of any lower threshold.
+Precisions = list[tuple[float, float]]
 
 
 class Evaluator(abc.ABC):
@@ -42,6 +44,10 @@ class Evaluator(abc.ABC):
         """For a detector, what becomes its default `min_score`."""
         return None
 
+    def precisions(self) -> list[Precisions] | None:
+        """For a detector, what `min_precision` takes each class's threshold from."""
+        return None
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -58,6 +64,10 @@ class Evaluation:
     @cached_property
     def best_threshold(self) -> float | None:
         return self.evaluator.best_threshold() if self.evaluator else None
+
+    @property
+    def precisions(self) -> list[Precisions] | None:
+        return self.evaluator.precisions() if self.evaluator else None
 
     @property
     def shown(self) -> list[dict[str, str]]:

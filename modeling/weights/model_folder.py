@@ -20,6 +20,7 @@ from configs.schema import Input, Params, is_url
 from configs.task import Task, built_in_fields
 from configs.validation import validate
 from modeling import fields
+from modeling.metrics.evaluator import Precisions
 from modeling.weights import hub, weights_file
 from modeling.weights.weights_file import DAMAGED
 
@@ -36,6 +37,7 @@ class Manifest:
     min_score: float | None = None  # the threshold of the best F1 on the validation data
     image_size: tuple[int, int] | None = None  # the training images' usual height and width
     task: Task | None = field(default_factory=Task)  # None for a model with examples of its own
+    precisions: list[Precisions] | None = None  # of each class, on the validation data
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -44,6 +46,7 @@ class Manifest:
             "min_score": self.min_score,
             "image_size": self.image_size,
             "task": self.task and asdict(self.task),
+            "precisions": self.precisions and [dict(each) for each in self.precisions],
         }
 
     @classmethod
@@ -55,6 +58,8 @@ class Manifest:
         flagged = [name for name in built_in_fields(fields.__name__)[1:] if stored.get(name)]
         task = stored.get("task", {"fields": ["boxes", *flagged]} if classes else None)
         others = {key: stored.get(key) for key in ("min_score", "image_size")}
+        if precisions := stored.get("precisions"):
+            others["precisions"] = [[*dict(each).items()] for each in precisions]
         return cls.checked(classes, task=task, **others)
 
     @classmethod
