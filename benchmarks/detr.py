@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-import detection
 from benchmarks import peers
 from dataloader import images, resize
+from detection.predicting.predictor import load
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=10, help="of them to time")
     args = parser.parse_args()
     paths = sorted(args.folder.glob("*.jpg"))[: args.count]
-    predictor = detection.load("hf://facebook/detr-resnet-50")
+    predictor = load("hf://facebook/detr-resnet-50")
 
     fitted = [resize.fit(images.read_image(path), predictor.params.input) for path in paths]
     by_shape = sorted(fitted, key=lambda each: float(each["image_size"][0] / each["image_size"][1]))

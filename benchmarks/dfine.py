@@ -20,7 +20,7 @@ from benchmarks import peers
 from benchmarks.step import made_up_batch, seconds_per_step
 from dataloader import images
 from detection import settings
-from detection.predicting.predictor import with_weights
+from detection.predicting.predictor import load, with_weights
 from detection.steps.freezing import Freezer
 from modeling.backbones.hgnetv2 import HGNetV2
 from modeling.ops import hungarian, set_prediction
@@ -96,9 +96,9 @@ def speed(origin: str, photograph: Path, size: list[int], scratch: Path) -> dict
     batch = labelled(photograph, size, 2, scratch / "batch.npz")
     folder, options = _folder(origin, scratch)
     theirs = peers.run(_PEER, folder, scratch / "batch.npz", image=photograph, **options)
-    predictor = detection.load(folder)
+    predictor = load(folder)
     ours = _seconds_to_predict(predictor, photograph, 30)
-    detr = _seconds_to_predict(detection.load("hf://facebook/detr-resnet-50"), photograph, 5)
+    detr = _seconds_to_predict(load("hf://facebook/detr-resnet-50"), photograph, 5)
     lengths = {"train.total_steps": 100, "train.learning_rate.warmup_steps": 0}
     params = predictor.params.replace(lengths | {"input.output_size": size})
     model = with_weights(params, published.require(folder).weights(), folder)

@@ -1,7 +1,9 @@
 """The one resize that training, prediction and exported files share."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from configs.schema import Input
@@ -24,6 +26,32 @@ def fit(
     return to_size(image, scaled, settings, portable)
 
 
+def fit_static(images: tf.Tensor, settings: Input) -> dict[str, tf.Tensor]:
+    """What `fit` gives, for a batch of a known shape, and with its `images` as float32.
+
+    Each axis is resized by a constant matrix, which every accelerator can multiply by.
+    """
+    batch, height, width, _ = images.shape
+    original = np.array([height, width], np.float32)
+    scaled, values = fitted_size(original, settings, np.float32(1), np), tf.cast(images, tf.float32)
+    method, half = _portable_method(settings), _half(settings)
+    for axis, order in enumerate([(0, 3, 2, 1), (0, 1, 3, 2)]):
+        if (length := int(original[axis])) != scaled[axis]:
+            with tf.init_scope():  # what the method makes of each single line of pixels
+                sizes = (tf.constant([each, 1], tf.float32) for each in (length, scaled[axis]))
+                matrix = method(tf.eye(length)[:, None], *sizes, (int(scaled[axis]), 1)).numpy()
+            lines = tf.transpose(values, order)
+            resized = tf.reshape(lines, [-1, length]) @ matrix[:, 0].T
+            values = tf.transpose(tf.reshape(resized, [*lines.shape[:3], -1]), order)
+    values = tf.floor(values + half) if (scaled != original).any() else values
+    if (margin := settings.size - scaled.astype(int)).any():
+        values = tf.pad(values, [[0, 0], [0, margin[0]], [0, margin[1]], [0, 0]])
+    covered, scales = (
+        tf.constant(np.tile(each, (batch, 1))) for each in (scaled, scaled / original)
+    )
+    return {"images": values, "image_size": covered, "scale": scales}
+
+
 def fitted_size(original: Any, settings: Input, zoom: Any, xp: Any) -> Any:
     """The height and width that an image's float32 [2] become. `xp` is NumPy or TensorFlow."""
     (height, width), limits = (original[0], original[1]), settings.size
@@ -41,11 +69,9 @@ def to_size(
 ) -> dict[str, tf.Tensor]:
     """What `fit` returns, for an image whose fitted size is known."""
     original, size = tf.cast(tf.shape(image)[:2], tf.float32), settings.size
-    # Means over areas often end in exactly a half, which the two methods must round alike.
-    half = 0.513 if settings.antialias else 0.5
+    half = _half(settings)
     if portable:
-        method = _by_running_sums if settings.antialias else _by_gathers
-        padded = tf.cast(method(image, original, scaled, size) + half, tf.uint8)
+        padded = tf.cast(_portable_method(settings)(image, original, scaled, size) + half, tf.uint8)
     else:
         if settings.antialias:  # an axis that grows is left to the bilinear step
             image = tf.image.resize(image, tf.cast(tf.minimum(original, scaled), tf.int32), "area")
@@ -54,6 +80,15 @@ def to_size(
         padded = tf.pad(resized, [[0, margin[0]], [0, margin[1]], [0, 0]])
     padded = tf.ensure_shape(padded, [*size, image.shape[2]])
     return {"images": padded, "image_size": scaled, "scale": scaled / original}
+
+
+def _half(settings: Input) -> float:
+    """Means over areas often end in exactly a half, which all the methods must round alike."""
+    return 0.513 if settings.antialias else 0.5
+
+
+def _portable_method(settings: Input) -> Callable[..., tf.Tensor]:
+    return _by_running_sums if settings.antialias else _by_gathers
 
 
 def _by_gathers(

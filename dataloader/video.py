@@ -1,7 +1,9 @@
-"""Reads and writes video files, frame by frame."""
+"""Reads videos and cameras, and writes videos, frame by frame."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import cv2
@@ -14,6 +16,10 @@ SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".
 _USUAL_RATE = 25.0
 
 
+def is_named(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(SUFFIXES)
+
+
 class Video:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -23,7 +29,7 @@ class Video:
         self.rate = self._capture.get(cv2.CAP_PROP_FPS) or _USUAL_RATE  # frames a second
         self.length = max(0, int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)))  # by its header
 
-    def frames(self) -> Iterator[np.ndarray]:
+    def frames(self) -> Generator[np.ndarray, None, None]:
         """uint8 RGB, turned as a player shows them. It can be gone through once."""
         count, (more, frame) = 0, self._capture.retrieve()
         while more:
@@ -32,6 +38,51 @@ class Video:
         self._capture.release()
         if count < 0.98 * self.length - 1:  # the header's figure may be an estimate
             log.warning("%s ends after %d of its %d frames.", self.path, count, self.length)
+
+    def seconds_at(self, frame: int) -> float:
+        return frame / self.rate
+
+
+class Camera:
+    path, length = None, 0
+
+    def __init__(self, index: int) -> None:
+        self._index, self._capture = index, cv2.VideoCapture(index)
+        if not self._capture.isOpened():
+            advice = "Check that it is connected, and that no other program is using it."
+            raise InputError(f"Camera {index} cannot be opened. {advice}")
+        self._capture.set(cv2.CAP_PROP_BUFFERSIZE, 1)  # or a slow model would see old frames
+        self.rate = max(self._capture.get(cv2.CAP_PROP_FPS), 0) or _USUAL_RATE
+        self._first = self._latest = 0.0
+
+    def frames(self) -> Generator[np.ndarray, None, None]:
+        """uint8 RGB, each taken when it is asked for. The camera is let go when they are closed."""
+        try:
+            while (taken := self._capture.read())[0]:
+                self._latest = time.monotonic()
+                self._first = self._first or self._latest
+                yield cv2.cvtColor(taken[1], cv2.COLOR_BGR2RGB)
+            log.warning("Camera %d has stopped giving frames.", self._index)
+        finally:
+            self._capture.release()
+
+    def seconds_at(self, frame: int) -> float:
+        """For the latest frame, by the clock: a slow model lets frames pass."""
+        return self._latest - self._first
+
+
+Film = Video | Camera
+
+
+def opened(source: int | str | os.PathLike[str]) -> Film | None:
+    """A camera by its index, or a video. One that cannot be read is named in a warning."""
+    if isinstance(source, int):
+        return Camera(source)
+    try:
+        return Video(Path(source))
+    except InputError as error:
+        log.warning("Skipping %s", error)
+        return None
 
 
 @contextlib.contextmanager

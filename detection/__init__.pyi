@@ -6,17 +6,23 @@ from configs.section import Section as Section, setting as setting
 from configs.task import ImageSpec as ImageSpec, Task as Task
 from dataloader.fields import Warp as Warp
 from dataloader.pipeline import Examples as Examples
+from detection.data.inspection import inspect as inspect
 from detection.errors import (
     ExportError as ExportError,
     Interrupted as Interrupted,
     TrainingError as TrainingError,
 )
+from detection.evaluating.evaluate import evaluate as evaluate
 from detection.evaluating.scoring import score as score
 from detection.exporting.export import export as export
 from detection.fields import Canvas as Canvas, Field as Field
 from detection.hooks.base import Hook as Hook
 from detection.hooks.triggers import Every as Every, NewBest as NewBest, NoGain as NoGain
-from detection.predicting.predictor import Predictor as Predictor, load as load
+from detection.predicting.detector import Detector as Detector
+from detection.predicting.loading import load as load
+from detection.predicting.predict import predict as predict
+from detection.predicting.predictor import Predictor as Predictor
+from detection.predicting.results import Detections as Detections
 from detection.reporting.report import report as report
 from detection.settings import load_params as load_params
 from detection.training.executor import Executor as Executor
@@ -33,7 +39,6 @@ from modeling.architecture.layers import (
 )
 from modeling.architecture.necks import build_neck as build_neck
 from modeling.base_model import LossFn as LossFn, Model as Model, Tensors as Tensors
-from modeling.detections import Detections as Detections
 from modeling.detr import DETR as DETR
 from modeling.dfine import DFINE as DFINE
 from modeling.mask_rcnn import MaskRCNN as MaskRCNN

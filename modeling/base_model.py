@@ -88,6 +88,14 @@ class Model(abc.ABC):
         """Turns the outputs into what the evaluator takes."""
         return labels, outputs
 
+    def scored_boxes(self, inputs: Tensors, outputs: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
+        """What a dense detector gives to NMS, for `export --no_nms`.
+
+        Those are boxes [batch, n, 4], y0 x0 y1 x1 in pixels, and scores [batch, n, classes].
+        """
+        fault = f"{type(self).__name__} cannot be exported without its NMS"
+        raise InputError(f"{fault}. That takes a one-stage model which defines scored_boxes.")
+
     def eval_metrics(self) -> Evaluator:
         """A new evaluator. A detector returns a `CocoEvaluator`."""
         raise NotImplementedError(f"{type(self).__name__} does not define eval_metrics().")

@@ -117,9 +117,12 @@ class RetinaNet(Model):
             parts |= branch.branch_losses(labels, outputs, matches, tf.stop_gradient(boxes))
         return parts
 
+    def scored_boxes(self, inputs: Tensors, outputs: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
+        boxes = box_ops.decode(outputs["deltas"], self._anchors(inputs).boxes)
+        return boxes, tf.sigmoid(outputs["logits"][..., 1 - self._first_class :])
+
     def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
-        boxes = box_ops.decode(outputs["deltas"], self._anchors(labels).boxes)
-        scores = tf.sigmoid(outputs["logits"][..., 1 - self._first_class :])
+        boxes, scores = self.scored_boxes(labels, outputs)
         size, settings = labels["image_size"], self.params.postprocess
         own = {k: v for each in self._branches for k, v in each.nms_options(outputs, boxes).items()}
         found = nms.detect(boxes, scores, size, settings, **own)

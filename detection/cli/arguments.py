@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Iterator
+from math import isnan
 from typing import Any
 
 from configs import recipes
-from configs.errors import InputError
+from configs.errors import InputError, blaming
 from configs.messages import log
 from detection import __version__
 
@@ -23,7 +25,7 @@ _SETTING_FLAGS = {
     "log_steps": "train.log_every",
 }
 _RECIPE = "auto, a YAML file, or a shipped recipe such as retinanet.yaml"
-_DATA = "a data set's folder or annotation file"
+_DATA = "a data set's folder or annotation file; several are joined"
 _MODEL = "a run's folder, its model/ folder, or a DETR or D-FINE as hf://OWNER/NAME"
 
 
@@ -41,6 +43,22 @@ class _Once(argparse.Action):
         setattr(args, self.dest, value)
 
 
+class _MinScore(argparse.Action):
+    """Gathers `0.5` and `cat=0.3,dog=0.6` into one map, in which `*` stands for all others."""
+
+    def __call__(
+        self, parser: object, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        scores = args.min_score = args.min_score or {}
+        for part in re.split(r"(?<=[\d.]),\s*", value):
+            name, _, number = part.rpartition("=")
+            with blaming(f"--min_score {value}", "Give S, or CLASS=S.", ValueError):
+                score = float(number)
+            if (first := scores.setdefault(name or "*", score)) != score and not isnan(score):
+                fault = f"--min_score is given twice{name and f' for {name}'}"
+                raise InputError(f"{fault}, as {first} and as {score}. Give one of them.")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("detection", description="Trains and uses object detectors.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -51,18 +69,22 @@ def build_parser() -> argparse.ArgumentParser:
         added.register("action", None, _Once)  # for every flag that names no action
         return added
 
+    several: dict[str, Any] = {"action": "append", "metavar": "PATH"}
     train = command("train", "Train, evaluate and save a model.")
     train.epilog = "`detection settings RECIPE` lists every setting with its value and meaning."
     train.add_argument("--config", metavar="RECIPE", help=_RECIPE)
-    train.add_argument("--data", metavar="PATH", help=f"{_DATA}; without it, a demo set")
+    train.add_argument("--data", **several, help=f"{_DATA}; without it, a demo set")
     train.add_argument("--val_data", metavar="PATH", help="a separate validation data set")
     train.add_argument("--model_dir", metavar="RUN", help="the run's folder; an old run resumes")
     train.add_argument("--minutes", type=float, metavar="M", help="train for about this long")
     train.add_argument("--resume_from", metavar="CHECKPOINT", help="a name, step, pattern or best")
+    train.add_argument("--teacher", metavar="MODEL", help="a larger model to learn from too")
+    train.add_argument("--unlabelled", metavar="DIR", help="images for the teacher to label")
+    train.add_argument("--trust", action="store_true", help="run the teacher's own class's code")
     _add_device_and_legacy_flags(train)
 
     inspect = command("inspect", "Say what a data set holds and what is wrong with it.")
-    inspect.add_argument("path", metavar="PATH", help=_DATA)
+    inspect.add_argument("path", nargs="+", metavar="PATH", help=_DATA)
     meaning = "the recipe whose input size the objects are checked against"
     inspect.add_argument("--config", default="auto", metavar="RECIPE", help=meaning)
     inspect.add_argument("--show", metavar="FILE.png", help="draw a sheet of labelled samples")
@@ -72,34 +94,62 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "Print a model's metrics on labelled data.")
     predict = command("predict", "Detect the objects in images and videos.")
     export = command("export", "Write a model as a file that runs without this project.")
-    for each in (evaluate, predict, export):
+    compare = command("compare", "Score models and exports on the same images, against the first.")
+    suggest = command("suggest", "Pick the images to label next, and give them labels to correct.")
+    for each in (evaluate, predict, export, compare, suggest):
         meaning = _MODEL if each is export else f"{_MODEL}; or an exported model"
-        each.add_argument("model", metavar="MODEL", help=meaning)
+        each.add_argument(
+            "model", nargs="+" if each is compare else None, metavar="MODEL", help=meaning
+        )
         each.add_argument("--trust", action="store_true", help="run the model's own class's code")
-    evaluate.add_argument("--data", metavar="PATH", help=_DATA)
-    evaluate.add_argument("--split", metavar="NAME", help="train, val or test; by default val")
+    for each in (evaluate, compare):
+        each.add_argument("--data", **several, required=each is compare, help=_DATA)
+        each.add_argument("--split", metavar="NAME", help="train, val or test; by default val")
+    compare.add_argument("--out", metavar="PAGE.html", help="also show where they disagree most")
+    suggest.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+    suggest.add_argument("--count", type=int, required=True, metavar="N", help="how many to pick")
+    suggest.add_argument("--out", required=True, metavar="DIR", help="for images/ and labels.json")
     evaluate.add_argument("--out", metavar="RESULTS.json", help="also write the detections")
-    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+    meaning = "images, videos, folders, or a camera's index such as 0"
+    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER", help=meaning)
     predict.add_argument("--out", metavar="DIR", help="for predictions.json and the pictures")
     predict.add_argument("--to_coco", metavar="FILE", help="write them as labels to correct")
-    meaning = "the lowest confidence to keep; by default the model's own threshold"
-    predict.add_argument("--min_score", type=float, metavar="S", help=meaning)
+    meaning = "the lowest confidence to keep, of all classes or of one; by default the model's own"
+    predict.add_argument("--min_score", action=_MinScore, metavar="[CLASS=]S", help=meaning)
+    meaning = "take each class's threshold from the validation data, for this precision"
+    predict.add_argument("--min_precision", type=float, metavar="P", help=meaning)
+    predict.add_argument("--data", **several, help="other labelled images for --min_precision")
+    predict.add_argument(
+        "--classes", nargs="+", action="extend", metavar="CLASS", help="keep only these"
+    )
+    for each in (evaluate, predict, export):
+        meaning = "run the network at another size: its longer side, or its height and width"
+        each.add_argument("--size", nargs="+", type=int, metavar="SIDE", help=meaning)
+        meaning = "the overlap above which the weaker of two boxes is dropped"
+        each.add_argument("--nms_iou", type=float, metavar="IOU", help=meaning)
     meaning = "predict on tiles, by default as large as the training images or crops"
     optional_side: dict[str, Any] = {"nargs": "?", "type": int, "const": True, "default": None}
     predict.add_argument("--tile", metavar="SIDE", help=meaning, **optional_side)
     export.add_argument("--format", required=True, choices=["saved_model", "litert", "onnx"])
     export.add_argument("--out", required=True, metavar="PATH")
     precisions = ["float32", "float16", "int8"]
-    export.add_argument("--precision", default="float32", choices=precisions, help="for litert")
+    export.add_argument(
+        "--precision", default="float32", choices=precisions, help="onnx has no float16"
+    )
+    meaning = "take images of only this size, so that every shape is static"
+    export.add_argument("--input_size", nargs=2, type=int, metavar=("H", "W"), help=meaning)
+    export.add_argument("--batch", type=int, default=1, metavar="N", help="take so many at once")
+    meaning = "return every box with its class scores, for a runtime's own NMS"
+    export.add_argument("--no_nms", action="store_true", help=meaning)
     meaning = "the images to calibrate and check the export on; by default the run's data"
-    export.add_argument("--data", metavar="PATH", help=meaning)
+    export.add_argument("--data", **several, help=meaning)
 
     report = command("report", "Rewrite a run's report.html, even while the run goes on.")
     report.add_argument("run", metavar="RUN")
 
     check = command("check", "Try a model class in about a minute, and say what is wrong with it.")
     check.add_argument("--config", required=True, metavar="RECIPE", help=_RECIPE)
-    check.add_argument("--data", metavar="PATH", help=f"{_DATA}; without it, a demo set")
+    check.add_argument("--data", **several, help=f"{_DATA}; without it, a demo set")
 
     score = command(
         "score", "Print the COCO metrics of a COCO result file, or of predict's output."
@@ -116,13 +166,13 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument(
             *flags, action="append", default=[], dest="overrides", metavar="KEY=VALUE", help=meaning
         )
-    for each in (train, evaluate, inspect):
+    for each in (train, evaluate, compare, inspect):
         each.add_argument("--images", metavar="DIR", help="the images' folder, if it is elsewhere")
         each.add_argument("--format", help="which labels to read, where a folder holds several")
-    for each in (evaluate, score, inspect):
+    for each in (evaluate, compare, score, inspect):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     meaning = "replace files other than this command's own unchanged output"
-    for each in (inspect, evaluate, predict, export, report):
+    for each in (inspect, evaluate, predict, export, compare, suggest, report):
         each.add_argument("--overwrite", action="store_true", help=meaning)
     return parser
 
@@ -183,8 +233,9 @@ def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
     if args.checkpoint_path and args.mode != "eval_once":
         advice = "Train from train.checkpoint.path."
         raise InputError(f"--checkpoint_path is for --mode eval_once. {advice}")
+    ours = {"data": args.data or [], "val_data": [args.val_data] if args.val_data else []}
     for flag, legacy in (("data", "training_file_pattern"), ("val_data", "eval_file_pattern")):
-        if len({getattr(args, flag), getattr(args, legacy)} - {None}) > 1:
+        if (theirs := getattr(args, legacy)) and set(ours[flag]) - {theirs}:
             raise InputError(f"--{flag} and --{legacy} name the same setting. Give one of them.")
     for flag, key in (_SETTING_FLAGS | {"format": "data.format"}).items():
         if (value := getattr(args, flag)) is not None:

@@ -1,24 +1,18 @@
 """What each command does. Each checks its input before it imports what is slow to load."""
 
-import itertools
 import json
+import os
 from argparse import Namespace
-from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_json
 
 from configs import validation
 from configs.errors import InputError
-from configs.schema import Data, Params
+from configs.schema import Params
 from detection import settings, terminal
 from detection.cli import arguments, summary
-from detection.storage import files, unrecorded
-from detection.storage.writer import Writer, local_path
-
-if TYPE_CHECKING:
-    from detection.predicting.detector import Detector
+from detection.storage import files
 
 
 def run_train(args: Namespace) -> None:
@@ -33,7 +27,7 @@ def run_train(args: Namespace) -> None:
                 f"`auto` picks a recipe for training, not --mode {args.mode}. {advice}"
             )
         places = args.data, args.val_data, args.images, args.model_dir
-        _evaluate_checkpoints(settings.with_arguments(params, *places, None), args)
+        _evaluate_checkpoints(settings.with_arguments(params, *places), args)
         return
     run = train(
         params,
@@ -59,56 +53,29 @@ def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
 
 
 def run_inspect(args: Namespace) -> None:
-    from detection.data import conversions, inspection
+    from detection.data import inspection
 
     params = settings.load_params(args.config, args.overrides)
-    data = inspection.open_data(
-        args.path, params.replace({"data.images": args.images, "data.format": args.format})
+    params = params.replace({"data.images": args.images, "data.format": args.format})
+    found = inspection.inspect(
+        args.path, params, **_flags(args, "show to_coco to_tfrecord overwrite")
     )
-    data, pixels = inspection.with_pixels(data, params)
-    conversions.write(data, args.show, args.to_coco, args.to_tfrecord, args.overwrite)
-    found = data, pixels
-    terminal.say(json.dumps(inspection.summary(*found)) if args.json else inspection.text(*found))
+    terminal.say(json.dumps(found) if args.json else inspection.text(found))
 
 
 def run_eval(args: Namespace) -> None:
-    from detection.data import held_out, splits
-    from detection.exporting.exported import Exported
-    from detection.exporting.formats import format_of
-    from modeling.weights import published
+    from detection.evaluating.evaluate import evaluate
 
-    out = local_path(args.out, "--out") if args.out else None
+    options = _flags(args, "split out images format size nms_iou trust overwrite")
+    _print_metrics(evaluate(args.model, args.data, **options), args.json)
 
-    def claimed(inputs: Iterable[Path]) -> Writer:
-        writer = Writer("eval", args.overwrite, itertools.chain([args.model], inputs))
-        if out:
-            writer.claim(out, "--out", recognise=unrecorded.is_results)
-        return writer
 
-    exported = stored = None
-    if format_ := format_of(args.model):
-        exported = Exported(Path(args.model), format_, args.trust)
-        mark, as_objects = exported.trained_on, exported.crowds_as_objects
-    else:
-        mark = held_out.mark_of(stored := published.require(args.model))
-        as_objects = stored.settings().get("input", {}).get("crowds_as_objects", False)
-    if stored and not stored.manifest.task:
-        from detection.data.sources import evaluate_on_own_examples
+def run_compare(args: Namespace) -> None:
+    from detection.comparing import compare, tables
 
-        writer = claimed([Path(args.data)] if args.data else [])
-        evaluation = evaluate_on_own_examples(args.model, args.trust, args.data, args.split)
-    elif not args.data:
-        raise InputError("Give the labelled images to evaluate on, with --data.")
-    else:
-        where = Data(images=args.images, format=args.format)
-        data = splits.open_data(args.data, where, crowds_as_objects=as_objects)
-        writer = claimed(itertools.chain([Path(args.data)], splits.files_of(data)))
-        split = splits.to_score(data, args.data, args.split, mark)
-        evaluation = (exported or _detector(args)).evaluate(split)
-    if out:
-        with writer.writing(out) as partial:
-            partial.write_text(files.to_json(evaluation.predictions), "utf-8")
-    _print_metrics(evaluation.metrics, args.json)
+    options = _flags(args, "split out images format trust overwrite")
+    found = compare.compare(args.model, args.data, **options)
+    terminal.say(files.to_json(found, ascii_only=True) if args.json else tables.text(found))
 
 
 def run_score(args: Namespace) -> None:
@@ -118,40 +85,24 @@ def run_score(args: Namespace) -> None:
 
 
 def run_predict(args: Namespace) -> None:
-    from detection.exporting.formats import format_of
-    from detection.predicting import detector, outputs
-    from modeling.weights import published
+    from detection.predicting.predict import predict
 
-    out = local_path(args.out, "--out") if args.out else None
-    to_coco = local_path(args.to_coco, "--to_coco") if args.to_coco else None
-    if not out and not to_coco:
-        raise InputError("Give --out, a folder for the detections and their pictures.")
-    detector.check_options(args.min_score, args.tile)
-    if not format_of(args.model):
-        published.require(args.model)
-    names = outputs.name_inputs([Path(each) for each in args.images], out)
-    writer = Writer("predict", args.overwrite, [args.model, *names])
-    outputs.claim(writer, names, out, to_coco)
-    outputs.write(_detector(args), names, out, to_coco, args.min_score, args.tile, writer)
+    given = [int(x) if x.isdecimal() and not os.path.exists(x) else x for x in args.images]
+    options = _flags(args, "to_coco min_score classes min_precision data tile size nms_iou")
+    predict(args.model, given, args.out, **options, **_flags(args, "trust overwrite"))
 
 
-def _detector(args: Namespace) -> "Detector":
-    from detection.exporting.exported import Exported
-    from detection.exporting.formats import format_of
+def run_suggest(args: Namespace) -> None:
+    from detection.labelling.suggest import suggest
 
-    if format_ := format_of(args.model):
-        return Exported(Path(args.model), format_, args.trust)
-
-    from detection.predicting.predictor import load
-
-    return load(args.model, args.trust)
+    suggest(args.model, args.images, args.count, args.out, **_flags(args, "trust overwrite"))
 
 
 def run_export(args: Namespace) -> None:
     from detection.exporting.export import export
 
-    options = {"precision": args.precision, "data": args.data, "trust": args.trust}
-    export(args.model, args.format, args.out, overwrite=args.overwrite, **options)
+    options = _flags(args, "precision data trust overwrite input_size batch no_nms size nms_iou")
+    export(args.model, args.format, args.out, **options)
 
 
 def run_report(args: Namespace) -> None:
@@ -184,3 +135,8 @@ def run_settings(args: Namespace) -> None:
 def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     text = files.to_json(metrics, ascii_only=True) if as_json else terminal.metrics_table(metrics)
     terminal.say(text)
+
+
+def _flags(args: Namespace, names: str) -> dict[str, Any]:
+    """The flags that a function takes as arguments of the same names."""
+    return {name: getattr(args, name) for name in names.split()}

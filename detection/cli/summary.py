@@ -51,8 +51,8 @@ def _on_training_longer(run: "Run") -> list[str]:
 
 
 def _next_command(run: "Run") -> list[str]:
-    folder, data = str(run.model_dir), run.params.data.path
-    command = ["eval", folder, *(["--data", data] if data else [])]
+    folder, data = str(run.model_dir), run.params.data.paths
+    command = ["eval", folder, *(word for each in data for word in ("--data", each))]
     if terminal.ap_prefixes(run.metrics):
         images = "IMAGE_OR_FOLDER" if data else f"{folder}/demo_data/val"
         command = ["predict", folder, images, "--out", "detected"]

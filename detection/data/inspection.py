@@ -1,6 +1,8 @@
 """`detection inspect`: what a data set holds and what is wrong with it."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,35 @@ from dataloader import datasets, fields, statistics, tiling
 from dataloader.checks import crowds, dataset_warnings, problems
 from dataloader.pixels import survey
 from dataloader.records import DataSet, Problem, Split
+from detection import settings, terminal
 
 Pixels = dict[str, dict[str, Any]]  # by split
 
 
-def open_data(path: str, params: Params) -> DataSet:
+def inspect(
+    data: datasets.Places,
+    params: Params | None = None,
+    *,
+    show: datasets.Place | None = None,
+    to_coco: datasets.Place | None = None,
+    to_tfrecord: datasets.Place | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Returns what `detection inspect --json` prints, and writes what its flags ask for.
+
+    `params` give the recipe that the data is checked against, `data.images` and `data.format`.
+    """
+    from detection.data import conversions
+
+    terminal.show_messages()
+    params = params or settings.load_params("auto")
+    opened, pixels = with_pixels(open_data(data, params), params)
+    sheet, coco, tfrecord = (os.fspath(each or "") for each in (show, to_coco, to_tfrecord))
+    conversions.write(opened, sheet, coco, tfrecord, overwrite)
+    return summary(opened, pixels)
+
+
+def open_data(path: datasets.Places, params: Params) -> DataSet:
     """With the problems that training by `params` would meet."""
     data = datasets.read(path, params.data.images, params.data.format)
     data = crowds.as_objects(data) if params.input.crowds_as_objects else data
@@ -78,8 +104,9 @@ def summary(data: DataSet, pixels: Pixels) -> dict[str, Any]:
     }
 
 
-def text(data: DataSet, pixels: Pixels) -> str:
-    splits = summary(data, pixels)["splits"]
+def text(summarised: dict[str, Any]) -> str:
+    splits = summarised["splits"]
+    found = (Problem(x["kind"], Path(x["file"]), x["message"]) for x in summarised["problems"])
 
     def shown(value: Any) -> str:
         if isinstance(value, list):  # the range of all the bands
@@ -90,7 +117,7 @@ def text(data: DataSet, pixels: Pixels) -> str:
     columns = list(splits.values())
     keys = [key for key in columns[0] if key != "classes"]
     classes = dict.fromkeys(name for each in splits.values() for name in each["classes"])
-    rows = [(f"format: {data.format}", list(splits))]
+    rows = [(f"format: {summarised['format']}", list(splits))]
     rows += [(key.replace("_", " "), [shown(each[key]) for each in columns]) for key in keys]
     rows += [("(least / median / most)", []), ("", [])]
     rows += [(name, [shown(each["classes"].get(name)) for each in columns]) for name in classes]
@@ -99,7 +126,7 @@ def text(data: DataSet, pixels: Pixels) -> str:
         (name.ljust(width) + "".join(cell.rjust(22) for cell in cells)).rstrip()
         for name, cells in rows
     ]
-    return "\n".join([*lines, "", *(problems.summarise(data.problems) or ["No problems found."])])
+    return "\n".join([*lines, "", *(problems.summarise(found) or ["No problems found."])])
 
 
 def in_order(data: DataSet) -> list[tuple[str, Split]]:

@@ -1,11 +1,11 @@
 """Where a run's examples come from: labelled images, or a source of the model's own."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from configs.errors import InputError
 from configs.schema import Params
+from dataloader.datasets import Place
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Examples, Pipeline
 from dataloader.tiled_images import RandomCrops
@@ -48,7 +48,7 @@ def _of_the_model(params: Params) -> Source:
 
 
 def evaluate_on_own_examples(
-    model: str, trust: bool, data: str | None, name: str | None
+    model: Place, trust: bool, data: Sequence[str], name: str | None
 ) -> Evaluation:
     import tensorflow as tf
 
@@ -56,8 +56,7 @@ def evaluate_on_own_examples(
     from detection.steps.eval_step import EvalStep
 
     trained = open_model(model, trust)[0]
-    changes = {"data.path": os.path.abspath(data)} if data else {}
-    source = _of_the_model(trained.params.replace(changes))
+    source = _of_the_model(settings.with_arguments(trained.params, data))
     named = {**source.evaluated, "train": source.train}
     if (name := name or "val") not in named:
         raise InputError(f"--split cannot be '{name}': the model has {', '.join(named)}.")

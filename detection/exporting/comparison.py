@@ -29,8 +29,9 @@ def agreement(
 ) -> list[bool]:
     """For each confident detection of either side, whether the other side has it too."""
     agreeing: list[bool] = []
-    for image in samples:
-        ours, theirs = (each.predict(image, min_score=0, tile=False) for each in (model, exported))
+    images = list(samples)  # the file takes them in batches, so each row of its outputs is checked
+    for image, theirs in zip(images, exported.stream(images, 0, tile=False), strict=True):
+        ours = model.predict(image, min_score=0, tile=False)
         alike = _alike(ours, theirs, tolerance)
         for found, twins in ((ours, alike), (theirs, alike.T)):
             count = max(_AT_LEAST, int((found.scores >= model.min_score).sum()))

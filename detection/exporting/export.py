@@ -1,36 +1,37 @@
 """`detection.export`: writes a file, runs it, and keeps it only if it detects as the model does."""
 
 import contextlib
-import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
+from pydantic_core import to_json
 
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Data
 from configs.task import built_in_fields
-from dataloader import datasets, demo, images
-from dataloader.reading.folder import files_under
-from dataloader.records import DataSet, Record
+from dataloader import demo
+from dataloader.datasets import Place, Places, listed
 from detection import fields, terminal
-from detection.data import held_out
 from detection.errors import ExportError
-from detection.exporting import comparison
-from detection.exporting.exported import Exported
+from detection.exporting import comparison, samples
+from detection.exporting.exported import Exported, Signature
 from detection.exporting.formats import CLASSES, FORMATS, Content, format_of
-from detection.predicting.detector import Detector
+from detection.predicting import loading
 from detection.storage.writer import Writer, local_path
 from modeling.weights import published
 
-PathLike = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from detection.predicting.predictor import Predictor
 
 _TO_CALIBRATE, _TO_COMPARE = 48, 6  # images
+_SIDES, _BATCHES = range(32, 8193), range(1, 65)
+_RGB = [(band, 0.0, 255.0) for band in range(3)]
 _SAVED_MODEL = {
     *("saved_model.pb", "fingerprint.pb", "assets", "assets.extra", f"assets.extra/{CLASSES}"),
     *("variables", "variables/variables.index", "variables/variables.data-00000-of-00001"),
@@ -38,75 +39,126 @@ _SAVED_MODEL = {
 
 
 def export(
-    model: PathLike,
+    model: Place,
     format: str,
-    out: PathLike,
+    out: Place,
     *,
     precision: str = "float32",
-    data: PathLike | None = None,
+    data: Places | None = None,
     trust: bool = False,
     overwrite: bool = False,
+    input_size: Sequence[int] | None = None,
+    batch: int = 1,
+    no_nms: bool = False,
+    size: loading.Size = None,
+    nms_iou: float | None = None,
 ) -> Path:
     """The arguments are those of `detection export`. `data` is a data set or a folder of images."""
     terminal.show_messages()
     out = Path(os.path.abspath(local_path(out, "--out")))
-    _check(format, precision)
-    writer = Writer("export", overwrite, filter(None, [model, data]))
+    _check(format, precision, input_size, batch)
+    sides = loading.checked(size, nms_iou)
+    writer = Writer("export", overwrite, [model, *listed(data or ())])
     _claim(writer, out, format)
     stored = published.require(model)
     settings = stored.settings()
     FORMATS[format].require_packages()
-    with tempfile.TemporaryDirectory() as folder:
-        samples = _samples(data, Data(**settings.get("data", {})), stored.path, precision)
-        if not samples and settings.get("input", {}).get("pixel_type"):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        images = samples.find(data, Data(**settings.get("data", {})), stored.path, precision)
+        if not images and settings.get("input", {}).get("pixel_type"):
             raise InputError("The export is checked on images like yours. Name some with --data.")
-        if not samples:
+        if not images:
             log.warning("The export is checked on drawn shapes. For a better check, give --data.")
-            samples = _images(demo.draw(Path(folder, "demo"), images={"val": _TO_COMPARE}))
+            images = samples.within(demo.draw(Path(folder, "demo"), images={"val": _TO_COMPARE}))
+
+        import tensorflow as tf
 
         from detection.exporting.graph import Graph, exported_ids
-        from detection.predicting.predictor import Predictor, open_model
+        from detection.predicting import predictor as predictors
 
-        predictor = Predictor(*open_model(model, trust, "float32"))
-        params = predictor.params
-        ids, task, threshold = exported_ids(predictor), predictor.task, predictor.min_score
-        manifest = replace(stored.manifest, category_ids=ids, min_score=threshold, task=task)
-        if ids != stored.manifest.category_ids:
-            log.warning("Not all category ids are numbers, so `classes` counts from 1 instead.")
-        classes = manifest.as_dict() | {
-            "renames": params.input.renames,
-            "crowds_as_objects": params.input.crowds_as_objects,
-            "input_size": params.input.size,
-            "tile": predictor.tile_size,
-            "pixels": predictor.pixel_format and asdict(predictor.pixel_format),
-            **{name: name in task.kinds for name in built_in_fields(fields.__name__)[1:]},
-            "trained_on": held_out.mark_of(stored),
-        }
+        stack.enter_context(
+            tf.device("CPU")
+        )  # so that a GPU changes neither the file nor its check
+        predictor = predictors.load(model, trust, precision="float32", size=sides, nms_iou=nms_iou)
+        signature = _signature(predictor, input_size, batch, no_nms)
+        text = _described(predictor, exported_ids(predictor), signature, precision)
         log.info("Converting to %s in %s.", format, precision)
-        text, calibration = (
-            json.dumps(classes, indent=2),
-            _spread(samples, _TO_CALIBRATE, predictor),
-        )
-        graph = Graph(predictor)
+        graph = Graph(predictor, signature)
         graph.detect.get_concrete_function()  # a fault of the model's own is not the converter's
+        calibration, compared = (
+            samples.spread(images, n, predictor) for n in (_TO_CALIBRATE, _TO_COMPARE)
+        )
+        batches = (np.stack([signature.filled(each)[0]] * batch) for each in calibration)
+        compared = (signature.filled(each)[0] for each in samples.of_other_sizes_too(compared))
         with writer.writing(out) as partial:
             with _converting(format):
-                FORMATS[format].write(Content(graph, text, precision, calibration), partial)
-                tolerance = comparison.TOLERANCES[precision]
-                compared = _of_other_sizes_too(_spread(samples, _TO_COMPARE, predictor))
-                exported = Exported(partial, format)
+                FORMATS[format].write(Content(graph, text, precision, batches), partial)
+                tolerance, exported = comparison.TOLERANCES[precision], Exported(partial, format)
                 agreeing = comparison.agreement(predictor, exported, compared, tolerance)
             _judge(agreeing, tolerance, format)
-    log.info("Wrote %s. Its usual threshold is %g.", out, threshold)
+    log.info("Wrote %s. Its usual threshold is %g.", out, predictor.min_score)
     return out
 
 
-def _check(format_: str, precision: str) -> None:
+def _check(format_: str, precision: str, input_size: Sequence[int] | None, batch: int) -> None:
     if format_ not in FORMATS:
         raise InputError(f"--format cannot be '{format_}': give one of {', '.join(FORMATS)}.")
     if precision not in FORMATS[format_].precisions:
         offered = ", ".join(FORMATS[format_].precisions)
         raise InputError(f"--precision cannot be {precision} for {format_}, which has {offered}.")
+    if input_size is not None and (
+        len(input_size) != 2 or not all(x in _SIDES for x in input_size)
+    ):
+        advice = f"give a height and a width, each from {_SIDES[0]} to {_SIDES[-1]}"
+        raise InputError(f"--input_size cannot be {' '.join(map(str, input_size))}: {advice}.")
+    if batch not in _BATCHES:
+        raise InputError(f"--batch cannot be {batch}: give 1 to {_BATCHES[-1]} images.")
+
+
+def _signature(
+    model: "Predictor", size: Sequence[int] | None, batch: int, no_nms: bool
+) -> Signature:
+    params, pixels = model.params, model.pixel_format
+    if no_nms and not params.has_nms:
+        log.info("The model has no NMS to leave out, so the file gives its final detections.")
+    elif no_nms and (further := model.task.kinds[1:]):
+        fault = f"The model predicts its {further[0]} for the boxes that NMS keeps"
+        raise InputError(f"{fault}, so it cannot be exported with --no_nms.")
+    # To the network, padding looks like the mean pixel.
+    mean, padding = model.task.image.pixel_mean, [0.0] * model.intake.layout.bands
+    for share, (band, low, high) in zip(mean, pixels.inputs() if pixels else _RGB, strict=True):
+        padding[band] = round(
+            low + share * (high - low), 6 if pixels and "float" in pixels.dtype else 0
+        )
+    return Signature(
+        batch,
+        (size[0], size[1]) if size else None,
+        tuple(padding) if size and params.input.keep_aspect_ratio else None,
+        params.postprocess if no_nms and params.has_nms else None,
+    )
+
+
+def _described(
+    model: "Predictor", ids: dict[str, Any], signature: Signature, precision: str
+) -> str:
+    """The text of `classes.json`."""
+    if ids != model.manifest.category_ids:
+        log.warning("Not all category ids are numbers, so `classes` counts from 1 instead.")
+    manifest = replace(model.manifest, category_ids=ids, min_score=model.min_score, task=model.task)
+    settings = model.params.flattened()
+    classes = manifest.as_dict() | {
+        "renames": model.params.input.renames,
+        "crowds_as_objects": model.crowds_as_objects,
+        "input_size": model.params.input.size,
+        "tile": model.tile_size,
+        "pixels": model.pixel_format and asdict(model.pixel_format),
+        **{name: name in model.task.kinds for name in built_in_fields(fields.__name__)[1:]},
+        "signature": signature,
+        "settings": {"architecture.precision": precision}
+        | {key: value for key, value in settings.items() if key.startswith("postprocess.")},
+        "trained_on": model.trained_on,
+    }
+    return to_json(classes, indent=2).decode()
 
 
 def _claim(writer: Writer, out: Path, format_: str) -> None:
@@ -135,62 +187,6 @@ def _converting(format_: str) -> Iterator[None]:
     except Exception as error:  # converters and runtimes raise all kinds
         reason = " ".join(str(error).split())
         raise ExportError(f"The model does not work as {format_}: {reason[:600]}") from error
-
-
-def _samples(
-    given: PathLike | None, trained_on: Data, model: Path, precision: str
-) -> Sequence[Record | Path]:
-    """Images from the data given, or else from the model's own training data if that is at hand."""
-    if given:
-        return _images(Path(given).expanduser(), must_exist=True)
-    if trained_on.path and os.path.exists(trained_on.path):
-        data = datasets.read(trained_on.path, trained_on.images, trained_on.format)
-        return _training_records(data)
-    if found := _images(model.parent / "demo_data" / "train"):
-        return found
-    if precision == "int8":
-        raise InputError("int8 is calibrated on images like yours. Name some with --data.")
-    return []
-
-
-def _images(path: Path, must_exist: bool = False) -> Sequence[Record | Path]:
-    """Those of a data set, or of a folder with no labels."""
-    try:
-        return _training_records(datasets.read(path))
-    except InputError:
-        everything = [path] if path.is_file() else files_under(path)
-        found = [each for each in everything if each.suffix.lower() in images.SUFFIXES]
-        if must_exist and not found:
-            raise
-        return found
-
-
-def _training_records(data: DataSet) -> Sequence[Record]:
-    return (data.splits.get("train") or next(iter(data.splits.values()))).records
-
-
-def _spread(samples: Sequence[Record | Path], count: int, model: Detector) -> Iterator[np.ndarray]:
-    """The images as the exported file takes them. For a model of tiles, each is one tile."""
-    for index in np.unique(np.linspace(0, len(samples) - 1, count).astype(int)):
-        each = samples[index]
-        try:
-            pixels = images.pixels_of(each) if isinstance(each, Record) else images.read_image(each)
-        except InputError as error:
-            log.warning("Skipping %s", error)
-            continue
-        pixels = model.intake(pixels, getattr(each, "path", each))
-        if model.tile_size:
-            height, width = model.tile_size
-            y, x = each.objects[0].box[:2] if isinstance(each, Record) and each.objects else (0, 0)
-            pixels = pixels[max(0, int(y) - height // 2) :, max(0, int(x) - width // 2) :]
-            pixels = pixels[:height, :width].copy()
-        yield pixels
-
-
-def _of_other_sizes_too(samples: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """Every other one is stretched, since a file may be right only at the size it was made on."""
-    for index, image in enumerate(samples):
-        yield np.atleast_3d(cv2.resize(image, None, fx=1.75, fy=2)) if index % 2 else image
 
 
 def _judge(agreeing: list[bool], tolerance: comparison.Tolerance, format_: str) -> None:

@@ -1,62 +1,131 @@
 """An exported file, run in its own runtime."""
 
+import itertools
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from pydantic import TypeAdapter
 
 from configs import user_code
-from configs.errors import blaming
+from configs.errors import InputError, blaming
 from configs.pixel_format import PixelFormat
+from configs.schema import Postprocess
 from configs.task import Task
 from dataloader import images
 from dataloader.formats import coco
 from dataloader.records import Split
 from detection import settings, terminal
+from detection.exporting import host_nms
 from detection.exporting.formats import FORMATS
 from detection.predicting.detector import Detector
-from modeling import detections
+from modeling import detections, fields
 from modeling.detections import Detections
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.metrics.evaluator import Evaluation
+from modeling.metrics.evaluator import Arrays, Evaluation
 from modeling.weights.model_folder import Manifest
 
 
+@dataclass(frozen=True)
+class Signature:
+    """What a file takes and gives, as `signature` in its `classes.json` says."""
+
+    batch: int = 1
+    size: tuple[int, int] | None = None  # the only height and width that it takes
+    padding: tuple[float, ...] | None = (
+        None  # each band's value around a smaller image; None stretches
+    )
+    nms: Postprocess | None = None  # the settings for the NMS that it leaves to its caller
+
+    def filled(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The image at the size that the file takes, and its scale along y and x."""
+        whole = np.array(image.shape[:2])
+        if not self.size or self.size == image.shape[:2]:
+            return image, np.ones(2, np.float32)
+        scale = (self.size / whole).min() if self.padding else self.size / whole
+        height, width = np.clip(np.round(whole * scale), 1, self.size).astype(int).tolist()
+        method = cv2.INTER_AREA if height * width < whole.prod() else cv2.INTER_LINEAR
+        canvas = np.full((*self.size, image.shape[2]), self.padding or 0, image.dtype)
+        for band in range(image.shape[2]):  # OpenCV takes only some numbers of bands at once
+            canvas[:height, :width, band] = cv2.resize(
+                image[..., band], (width, height), interpolation=method
+            )
+        return canvas, ([height, width] / whole).astype(np.float32)
+
+
 class Exported(Detector):
-    def __init__(self, path: Path, format_: str, trust: bool = False) -> None:
+    def __init__(
+        self, path: Path, format_: str, trust: bool = False, nms_iou: float | None = None
+    ) -> None:
         advice = "Give a whole file from `detection export`."
         with blaming(path, advice, Exception):  # each runtime has errors of its own
             self._run, classes = FORMATS[format_].open(path)
             stored = json.loads(classes)
             manifest = Manifest.from_dict(stored, path)
-            self.trained_on: dict[str, Any] = stored["trained_on"]
-            self.crowds_as_objects = stored.get("crowds_as_objects", False)
             tile, pixels = stored.get("tile"), stored.get("pixels")
             sizes = tuple(stored["input_size"]), tile and tuple(tile)
             pixels = pixels and TypeAdapter(PixelFormat).validate_python(pixels)
             super().__init__(manifest, stored["renames"], *sizes, pixels)
+            self.trained_on = stored["trained_on"]
+            self.crowds_as_objects = stored.get("crowds_as_objects", False)
+            self.signature = TypeAdapter(Signature).validate_python(stored.get("signature", {}))
+        self.batch_size, self._nms = self.signature.batch, self.signature.nms
+        self.settings = {"format": format_, "input.output_size": stored["input_size"]}
+        self.settings |= {"input.tile": tile or "off"} | stored.get("settings", {})
         self._task = manifest.task or Task()
         settings.require_trust([*filter(user_code.would_run, self._task.kinds)], path, trust)
+        if nms_iou is not None:
+            if not self._nms:
+                raise InputError(
+                    f"{path} has its NMS built in. Give --nms_iou to `detection export`."
+                )
+            self._nms = self._nms.replace({"nms_iou_threshold": nms_iou})
 
     def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
-        image, ids = batch[0], self.manifest.category_ids
-        outputs = {k: v[0] for k, v in self._run(np.ascontiguousarray(image[None])).items()}
-        numbers = {id_: index + 1 for index, id_ in enumerate(ids.values())}
-        outputs["classes"] = np.array([numbers.get(each, 0) for each in outputs["classes"]])
-        size = image.shape[0], image.shape[1]
-        return [detections.decode(outputs, size, list(ids.items()), min_score, self._task.fields)]
+        filled, scales = zip(*map(self.signature.filled, batch), strict=True)
+        ids = self.manifest.category_ids
+        for image, scale, outputs in zip(batch, scales, self._outputs(filled), strict=True):
+            size = image.shape[0], image.shape[1]
+            if (scale != 1).any():
+                outputs = self._mapped_back(outputs, scale, np.array(size, np.float32))
+            yield detections.decode(outputs, size, list(ids.items()), min_score, self.fields)
+
+    def _outputs(self, batch: Sequence[np.ndarray]) -> Iterator[Arrays]:
+        """Each image's detections, with its classes numbered from 1. A call takes one size."""
+        numbers = {id_: k + 1 for k, id_ in enumerate(self.manifest.category_ids.values())}
+        for _, same in itertools.groupby(batch, np.shape):
+            count = len(alike := list(same))
+            results = self._run(np.stack(alike + alike[-1:] * (self.batch_size - count)))
+            for outputs in ({k: v[row] for k, v in results.items()} for row in range(count)):
+                if self._nms:
+                    yield host_nms.detect(outputs["boxes"], outputs["scores"], self._nms)
+                else:
+                    yield outputs | {
+                        "classes": np.array([numbers.get(x, 0) for x in outputs["classes"]])
+                    }
+
+    def _mapped_back(self, outputs: Arrays, scale: np.ndarray, size: Any) -> Arrays:
+        """From the pixels of the file's input to those of the image."""
+        outputs = outputs | {"boxes": outputs["boxes"][:, [1, 0, 3, 2]]}  # as a model gives them
+        for field in map(fields.of, fields.predicted(self.fields, outputs)):
+            values, unscaled = outputs[field.name], (np.ones(2), np.full(2, np.inf), np)
+            if field.name != "boxes" and not np.allclose(field.map_back(values, *unscaled), values):
+                fault = f"The file's {field.name} cannot be scaled a second time"
+                raise InputError(f"{fault}. Give it images of {self.signature.size} pixels.")
+            outputs[field.name] = field.map_back(values, scale, size, np)
+        on_padding = (outputs["boxes"][:, 2:] <= outputs["boxes"][:, :2]).any(axis=1)
+        return outputs | {"scores": np.where(on_padding, -1, outputs["scores"])}
 
     def evaluate(self, split: Split) -> Evaluation:
-        split, evaluator = self._in_our_classes(split), CocoEvaluator(task=self._task)
-        evaluator.reset(coco.to_coco(split, self._task.fields))
+        split, evaluator = self.in_our_classes(split), CocoEvaluator(task=self._task)
+        evaluator.reset(coco.to_coco(split, self.fields))
         records = terminal.counting(split.records, len(split.records), "images")
-        for row, record in enumerate(records):
-            pixels = self.intake(images.pixels_of(record), record.path)
-            ((_, found),) = self.with_pixels([(pixels, None)], min_score=0, tile=None)
+        read = ((self.intake(images.pixels_of(each), each.path), None) for each in records)
+        for row, (_, found) in enumerate(self.with_pixels(read, min_score=0, tile=None)):
             ids = [split.category_ids[name] for name in found.labels]
             evaluator.add(row, replace(found, category_ids=ids))
         return Evaluation(evaluator.result(), evaluator, [])

@@ -33,7 +33,7 @@ class Content(NamedTuple):
     graph: "Graph"
     classes: str  # the text of `classes.json`
     precision: str
-    samples: Iterable[np.ndarray]  # images to calibrate on
+    samples: Iterable[np.ndarray]  # batches of images to calibrate on
 
 
 class Format(abc.ABC):
@@ -105,11 +105,13 @@ class LiteRT(Format):
         runner = Interpreter(str(path), num_threads=cores.available()).get_signature_runner()
         with _silence():  # its first call announces its kernels
             taken = runner.get_input_details()["images"]
-            runner(images=np.zeros((1, 1, 1, taken["shape"][-1]), taken["dtype"]))
+            runner(images=np.zeros(taken["shape"], taken["dtype"]))
         return lambda images: runner(images=images), classes
 
 
 class Onnx(Format):
+    precisions = ("float32", "int8")
+
     def require_packages(self) -> None:
         _extra("onnxruntime")
         _extra("tf2onnx")
@@ -131,10 +133,17 @@ class Onnx(Format):
                 opset=17,
             )
         model.metadata_props.add(key=CLASSES, value=content.classes)
-        path.write_bytes(model.SerializeToString())
+        if content.precision == "int8":
+            from detection.exporting import onnx_int8
+
+            onnx_int8.write(model, content.samples, path)
+        else:
+            path.write_bytes(model.SerializeToString())
 
     def open(self, path: Path) -> tuple[Runner, str]:
-        session = _extra("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
+        options = (runtime := _extra("onnxruntime")).SessionOptions()
+        options.intra_op_num_threads = cores.available()
+        session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
         names = [each.name for each in session.get_outputs()]
         classes = session.get_modelmeta().custom_metadata_map[CLASSES]
         return lambda x: dict(zip(names, session.run(names, {"images": x}), strict=True)), classes

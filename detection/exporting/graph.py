@@ -1,4 +1,4 @@
-"""The function that an exported file holds: one image of any size in, its detections out."""
+"""The function that an exported file holds: images in, their detections out."""
 
 from typing import Any
 
@@ -7,31 +7,52 @@ import tensorflow as tf
 from configs.pixel_format import PixelFormat
 from dataloader import resize
 from dataloader.pixels import bands
+from detection.exporting.exported import Signature
 from detection.predicting.predictor import Predictor
 from modeling import fields
-from modeling.base_model import Tensors
+from modeling.base_model import PREDICT, Tensors
 
 
 class Graph(tf.Module):
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, signature: Signature) -> None:
         super().__init__()
         # The variables alone: given the network, SavedModel would trace each layer by itself.
         self.weights = list(predictor.model.network.variables)
-        ids = [0, *exported_ids(predictor).values()]
+        outputs = _scored_boxes if signature.nms else _detections
 
         def detect(images: tf.Tensor) -> Tensors:
-            image = _for_network(images, predictor.pixel_format)[0]
-            fitted = resize.fit(image, predictor.params.input, portable=True)
-            inputs, found = predictor.on_device([fitted])
-            scale, size = inputs["scale"][0], tf.cast(tf.shape(images)[1:3], tf.float32)
-            outputs = {key: found[key] for key in ("scores", "num_detections")}
-            for field in map(fields.of, fields.predicted(predictor.task.fields, found)):
-                outputs[field.name] = field.map_back(found[field.name], scale, size, tf)
-            return outputs | {"classes": tf.gather(tf.constant(ids), found["classes"])}
+            settings, pixels = predictor.params.input, _for_network(images, predictor.pixel_format)
+            if signature.size:
+                inputs, size = resize.fit_static(pixels, settings), tf.constant(signature.size)
+            else:
+                fitted = [
+                    resize.fit(pixels[k], settings, portable=True) for k in range(signature.batch)
+                ]
+                inputs = tf.nest.map_structure(lambda *each: tf.stack(each), *fitted)
+                size = tf.shape(images)[1:3]
+            return outputs(predictor, inputs, tf.cast(size, tf.float32))
 
         dtype, count = predictor.intake.layout
-        any_image = tf.TensorSpec([1, None, None, count], dtype, name="images")
-        self.detect = tf.function(detect, input_signature=[any_image], autograph=False)
+        shape = [signature.batch, *(signature.size or (None, None)), count]
+        self.detect = tf.function(detect, [tf.TensorSpec(shape, dtype, "images")], autograph=False)
+
+
+def _detections(predictor: Predictor, inputs: Tensors, size: tf.Tensor) -> Tensors:
+    found, ids = predictor.detections_of(inputs), [0, *exported_ids(predictor).values()]
+    outputs = {key: found[key] for key in ("scores", "num_detections")}
+    for field in map(fields.of, fields.predicted(predictor.task.fields, found)):
+        outputs[field.name] = field.map_back(found[field.name], inputs["scale"][0], size, tf)
+    return outputs | {"classes": tf.gather(tf.constant(ids), found["classes"])}
+
+
+def _scored_boxes(predictor: Predictor, inputs: Tensors, size: tf.Tensor) -> Tensors:
+    """In operators that accelerators have, which `stack` and `gather` are not."""
+    model = predictor.model
+    boxes, scores = model.scored_boxes(inputs, model.model_outputs(inputs, PREDICT))
+    y0, x0, y1, x1 = tf.split(boxes, 4, axis=-1)
+    scale, limits = (tf.tile(each[::-1], [2]) for each in (inputs["scale"][0], size))
+    boxes = tf.minimum(tf.nn.relu(tf.concat([x0, y0, x1, y1], axis=-1) / scale), limits)
+    return {"boxes": boxes, "scores": scores}
 
 
 def _for_network(images: tf.Tensor, format_: PixelFormat | None) -> tf.Tensor:

@@ -13,9 +13,9 @@ from tensorflow.lite.tools import flatbuffer_utils
 _QUANTIZED = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MAX_POOL_2D"}
 
 
-def quantized(model: bytes, samples: Iterable[np.ndarray]) -> bytes:
-    """samples: images as the model takes them, from which each layer's range is taken."""
-    ranges = calibrator.Calibrator(model).calibrate(lambda: ([each[None]] for each in samples))
+def quantized(model: bytes, batches: Iterable[np.ndarray]) -> bytes:
+    """batches: images as the model takes them, from which each layer's range is taken."""
+    ranges = calibrator.Calibrator(model).calibrate(lambda: ([each] for each in batches))
     operators = {name for name in vars(schema_py_generated.BuiltinOperator) if name.isupper()}
     in_floats = sorted(operators - _QUANTIZED)
     return convert.mlir_quantize(_of_layers_alone(ranges), denylisted_ops=in_floats)

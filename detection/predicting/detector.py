@@ -1,14 +1,15 @@
 """What a model and an exported file have in common: any images in, their detections out."""
 
 import abc
+import contextlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, TypeGuard, TypeVar, overload
 
 import numpy as np
 from PIL import Image
@@ -17,26 +18,33 @@ from configs.errors import InputError, some_of
 from configs.limits import LEAST_TILE_SIDE
 from configs.messages import log
 from configs.pixel_format import RGB, PixelFormat
+from configs.schema import Data
 from configs.task import Task, kind_of
-from dataloader import cores, datasets, fields, images, tiling
+from dataloader import cores, datasets, fields, images, tiling, video
 from dataloader.checks import crowds
 from dataloader.pixels import bands
 from dataloader.reading.folder import files_under, image_files
 from dataloader.records import Split
 from detection import terminal
-from detection.predicting import tiles
-from modeling.detections import DEFAULT_MIN_SCORE, Detections
-from modeling.metrics.evaluator import Evaluation
+from detection.data import held_out, splits
+from detection.predicting import thresholds, tiles
+from detection.predicting.results import Detections
+from detection.predicting.thresholds import MinScore
+from modeling.detections import DEFAULT_MIN_SCORE, Detections as Found
+from modeling.metrics.evaluator import Evaluation, Precisions
 from modeling.weights.model_folder import Manifest
 
 Picture: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
-Pictures: TypeAlias = Picture | Iterable[Picture]
+Pictures: TypeAlias = Picture | int | Iterable[Picture | int]
+Classes: TypeAlias = str | Iterable[str] | None
 Tile: TypeAlias = bool | int | None
 T = TypeVar("T")
 U = TypeVar("U")
 
 
 class Detector(abc.ABC):
+    """A trained model or an export, which detects objects. `detection.load` returns one."""
+
     batch_size = 1
     crowds_as_objects = False
 
@@ -50,13 +58,16 @@ class Detector(abc.ABC):
     ) -> None:
         self.manifest, self._renames = manifest, renames
         self.class_names = list(manifest.category_ids)
+        self.fields = (manifest.task or Task()).fields
         self.min_score = DEFAULT_MIN_SCORE if manifest.min_score is None else manifest.min_score
         self.tile_size, self.pixel_format = tile_size, pixel_format
         self._trained_size = tile_size or manifest.image_size or input_size
         self.intake = bands.Intake(pixel_format)
+        self.trained_on: held_out.Mark = {"data": None, "seed": 0}
+        self.settings: dict[str, Any] = {}  # by dotted key, as far as they are stored
 
     @abc.abstractmethod
-    def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Detections]:
+    def detect(self, batch: Sequence[np.ndarray], min_score: float) -> Iterable[Found]:
         """Takes up to `batch_size` images that have passed `intake`."""
 
     @abc.abstractmethod
@@ -65,37 +76,114 @@ class Detector(abc.ABC):
 
     @overload
     def predict(
-        self, image: list[Any] | tuple[Any, ...], min_score: float | None = ..., tile: Tile = ...
-    ) -> list[Detections]: ...
+        self, image: list[Any] | tuple[Any, ...], min_score: MinScore = ..., tile: Tile = ..., *,
+        classes: Classes = ..., min_precision: float | None = ...,
+    ) -> list[Detections]: ...  # fmt: skip
     @overload
     def predict(
-        self, image: Picture, min_score: float | None = ..., tile: Tile = ...
-    ) -> Detections: ...
-    def predict(self, image: Any, min_score: float | None = None, tile: Tile = None) -> Any:
+        self, image: Picture, min_score: MinScore = ..., tile: Tile = ..., *,
+        classes: Classes = ..., min_precision: float | None = ...,
+    ) -> Detections: ...  # fmt: skip
+    def predict(
+        self,
+        image: Any,
+        min_score: MinScore = None,
+        tile: Tile = None,
+        *,
+        classes: Classes = None,
+        min_precision: float | None = None,
+    ) -> Any:
         """Detects the objects in a file, a PIL image, or pixels [height, width, bands].
 
-        Pixels are uint8 RGB, or of the type and bands that the model is trained on. For a folder
-        or several images it gives a list, as `stream` would one by one. `min_score` is by default
-        the model's own. By default a model tiles if it is trained on tiles. `tile` is True for
-        tiles the size of its training images or crops, their side in pixels, or False for none.
+        Pixels are uint8 RGB, or of the type and bands that the model is trained on. For a folder,
+        a video or several images it gives a list, as `stream` would one by one. By default a model
+        tiles if it is trained on tiles. `tile` is True for tiles the size of its training images or
+        crops, their side in pixels, or False for none. `thresholds` explains the other arguments.
         """
-        is_folder = isinstance(image, str | os.PathLike) and os.path.isdir(image)
-        if is_folder or isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
-            several = list(_within([image] if is_folder else image))
-            found = self.stream(several, min_score, tile)
-            return list(terminal.counting(found, len(several), "images"))
-        return next(self.with_pixels([self._read(image)], min_score, tile))[1]
+        lowest = self.thresholds(min_score, classes, min_precision)
+        is_many = isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4
+        if not (is_many or _is_film(image) or (_is_path(image) and os.path.isdir(image))):
+            return next(self.with_pixels([self._read(image)], lowest, tile))[1]
+        several: list[Any] = list(_within(image if is_many else [image]))
+        if any(isinstance(each, int) for each in several):
+            raise InputError("A camera gives frames without end. Take them from `stream`.")
+        total = 0 if any(map(_is_film, several)) else len(several)
+        found = terminal.counting(self.stream(several, lowest, tile), total, "images")
+        return [replace(each, pixels=None) if each.path else each for each in found]
 
     def stream(
-        self, images: Pictures, min_score: float | None = None, tile: Tile = None
+        self,
+        images: Pictures,
+        min_score: MinScore = None,
+        tile: Tile = None,
+        *,
+        classes: Classes = None,
+        min_precision: float | None = None,
     ) -> Iterator[Detections]:
-        """Any number of images and folders, in batches and in constant memory.
+        """Any number of images, folders and videos, or a camera's index, in constant memory.
 
-        A file that cannot be read is named in a warning and left out; `path` tells which is which.
+        Lists and files go in batches. A camera or an iterator gives each result before its next
+        frame is taken. A file that cannot be read is named in a warning and left out; `path` tells
+        which is which.
         """
-        is_one = isinstance(images, str | os.PathLike | Image.Image)
+        is_one = isinstance(images, str | os.PathLike | Image.Image | int)
         given: Any = [images] if is_one or getattr(images, "ndim", 0) == 3 else images
-        return (found for _, found in self.with_pixels(self.read(given), min_score, tile))
+        lowest = self.thresholds(min_score, classes, min_precision)
+        check_tile(tile)
+        parts: Iterable[Any] = [given] if isinstance(given, Sized) else ([each] for each in given)
+        return (found for part in parts for found in self._stream(part, lowest, tile))
+
+    def thresholds(
+        self,
+        min_score: MinScore = None,
+        classes: Classes = None,
+        min_precision: float | None = None,
+        data: datasets.Places | None = None,
+    ) -> dict[str, float]:
+        """The lowest score that is kept of each class; infinity for a class that is left out.
+
+        `min_score` is one number, or a map by class with `*` for all others. By default it is the
+        model's own. `classes` are those to keep. `min_precision` takes the lowest thresholds that
+        gave such a precision on the run's validation data, or that give it on `data`. The result
+        serves as a `min_score`.
+        """
+        thresholds.check(min_score, min_precision)
+        kept = [classes] if isinstance(classes, str) else classes
+        kept = self.class_names if kept is None else thresholds.parted(kept, self.class_names)
+        thresholds.require_known(kept, self.class_names, "--classes")
+        if min_precision is not None:
+            measured = zip(self.class_names, self._precisions(data), strict=True)
+            asked = {name: each for name, each in measured if name in kept}
+            min_score = thresholds.for_precision(min_precision, asked)
+        lowest = thresholds.by_class(min_score, self.class_names, self.min_score)
+        return dict.fromkeys(lowest, thresholds.NEVER) | {name: lowest[name] for name in kept}
+
+    def _precisions(self, data: datasets.Places | None) -> list[Precisions]:
+        found = self.manifest.precisions
+        if data:
+            opened = splits.open_data(data, Data(), crowds_as_objects=self.crowds_as_objects)
+            split = splits.to_score(opened, splits.named(data), None, self.trained_on)
+            found = self.evaluate(split).precisions
+        if not found or len(found) != len(self.class_names):
+            fault = "This model does not hold its precision on validation data"
+            raise InputError(f"{fault}. For --min_precision, give labelled images with --data.")
+        return found
+
+    def _stream(self, given: Iterable[Any], lowest: MinScore, tile: Tile) -> Iterator[Detections]:
+        for are_films, sources in itertools.groupby(_within(given), _is_film):
+            if not are_films:
+                yield from (each for _, each in self.with_pixels(self.read(sources), lowest, tile))
+                continue
+            for film in filter(None, map(video.opened, sources)):
+                yield from self.on_frames(film, lowest, tile)
+
+    def on_frames(self, film: video.Film, min_score: MinScore, tile: Tile) -> Iterator[Detections]:
+        with contextlib.closing(film.frames()) as frames:
+            read = ((self.intake(each, film.path or "The camera"), film.path) for each in frames)
+            results = self.with_pixels(read, min_score, tile, at_once=film.path is None)
+            for frame, (pixels, found) in enumerate(results):
+                seconds = round(film.seconds_at(frame), 3)
+                yield replace(found, frame=frame, seconds=seconds, pixels=pixels)
 
     def read(self, given: Iterable[Picture]) -> Iterator[tuple[np.ndarray, Path | None]]:
         """Decodes on other threads, a batch ahead."""
@@ -108,19 +196,27 @@ class Detector(abc.ABC):
                 log.warning("Skipping %s", error)
 
     def with_pixels(
-        self, read: Iterable[tuple[np.ndarray, Path | None]], min_score: float | None, tile: Tile
+        self,
+        read: Iterable[tuple[np.ndarray, Path | None]],
+        min_score: MinScore,
+        tile: Tile,
+        at_once: bool = False,  # whether an image must not wait for a batch to fill
     ) -> Iterator[tuple[np.ndarray, Detections]]:
-        lowest = self.min_score if min_score is None else min_score
-        check_options(lowest, tile)
+        by_class = self.thresholds(min_score)
+        lowest, names = min(by_class.values()), self.class_names
+        check_tile(tile)
         tile = bool(self.tile_size) if tile is None else tile
         size = self._trained_size if tile is True else (tile, tile)
-        for batch in _batches(read, 1 if tile else self.batch_size):
+        for batch in _batches(read, 1 if tile or at_once else self.batch_size):
             pixels = [each for each, _ in batch]
             found = [self._tiled(pixels[0], size, lowest)] if tile else self.detect(pixels, lowest)
             for (image, path), each in zip(batch, found, strict=True):
-                yield image, replace(each, path=path)
+                kept = each.scores >= np.array([by_class[name] for name in each.labels], np.float32)
+                held = None if path else image
+                result = Detections.of(each, path=path, class_names=names, pixels=held)
+                yield image, result if kept.all() else result[kept]
 
-    def _tiled(self, image: np.ndarray, size: tuple[int, int], min_score: float) -> Detections:
+    def _tiled(self, image: np.ndarray, size: tuple[int, int], min_score: float) -> Found:
         height, width, _ = image.shape
         windows = tiling.windows((height, width), size)
         crops = (image[y0:y1, x0:x1] for x0, y0, x1, y1 in windows)
@@ -142,7 +238,7 @@ class Detector(abc.ABC):
             raise InputError(f"An image must be {wanted}, not {pixels.dtype} {pixels.shape}.")
         return self.intake(pixels, "An image"), None
 
-    def _in_our_classes(self, split: Split) -> Split:
+    def in_our_classes(self, split: Split, quietly: bool = False) -> Split:
         present = split.class_counts()
         unknown = [name for name in present if name not in self._renames]
         if unknown and len(unknown) == len(present):
@@ -150,10 +246,10 @@ class Detector(abc.ABC):
                 f"The data's classes ({some_of(unknown)}) include none of the model's "
                 f"({some_of(self.class_names)}). Classes are matched by name."
             )
-        if unknown:
+        if unknown and not quietly:
             log.warning("The model does not know, and is not scored on: %s", some_of(unknown, 10))
         objects = [each for record in split.records for each in record.objects]
-        for key in (self.manifest.task or Task()).fields:
+        for key in self.fields:
             # Data without a field is scored on the others, but labels that are there must fit.
             if ":" not in kind_of(key) and any(map(fields.of(key).is_given, objects)):
                 fields.of(key).check(split.records, "the data")
@@ -161,17 +257,24 @@ class Detector(abc.ABC):
         return datasets.with_classes(split, self._renames)
 
 
-def check_options(min_score: float | None, tile: Tile) -> None:
-    if min_score is not None and not 0 <= min_score <= 1:
-        raise InputError(f"--min_score cannot be {min_score}: scores lie from 0 to 1.")
+def check_tile(tile: Tile) -> None:
     if tile is not None and not isinstance(tile, bool) and tile < LEAST_TILE_SIDE:
         raise InputError(f"--tile cannot be {tile}: give {LEAST_TILE_SIDE} pixels or more.")
 
 
-def _within(given: Iterable[Picture]) -> Iterator[Picture]:
+def _is_path(given: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(given, str | os.PathLike)
+
+
+def _is_film(given: object) -> bool:
+    is_video = _is_path(given) and video.is_named(given) and not os.path.isdir(given)
+    return is_video or isinstance(given, int)
+
+
+def _within(given: Iterable[Any]) -> Iterator[Any]:
     """Each folder gives way to its images."""
     for each in given:
-        if not (isinstance(each, str | os.PathLike) and os.path.isdir(each)):
+        if not (_is_path(each) and os.path.isdir(each)):
             yield each
             continue
         found = image_files(files_under(Path(each)))

@@ -11,7 +11,8 @@ from modeling.detections import Detections
 
 
 class Labels:
-    def __init__(self, path: Path, category_ids: dict[str, int | str]) -> None:
+    def __init__(self, path: Path | None, category_ids: dict[str, int | str]) -> None:
+        """`path` is where they will be written, from which the images are then found."""
         self._path, self._ids = path, category_ids
         # Labelling tools want ids that are numbers from 1.
         if not all(isinstance(id_, int) and id_ > 0 for id_ in category_ids.values()):
@@ -23,8 +24,9 @@ class Labels:
     def add(self, name: str, image: Path, found: Detections) -> None:
         """An image with no detection is listed too, so that it can be labelled."""
         height, width = found.image_size
-        path = Path(os.path.relpath(image, self._path.parent.resolve())).as_posix()
-        listed = {"id": len(self._images) + 1, "file_name": name, "path": path}
+        listed = {"id": len(self._images) + 1, "file_name": name}
+        if self._path:
+            listed["path"] = Path(os.path.relpath(image, self._path.parent.resolve())).as_posix()
         self._images.append(listed | {"height": height, "width": width})
         for field in map(fields.of, found.field_values):
             self._described |= field.category()
@@ -36,14 +38,17 @@ class Labels:
             entry["category_id"] = self._ids[label]
             self._annotations.append(entry)
 
-    def write(self, writer: Writer) -> None:
+    def content(self) -> dict[str, Any]:
         classes = [{"id": i, "name": name} | self._described for name, i in self._ids.items()]
-        content = {
-            "info": {"description": "Model-labelled by `detection predict`."},
+        return {
+            "info": {"description": "Model-labelled by `detection`."},
             "licenses": [],
             "categories": classes,
             "images": self._images,
             "annotations": self._annotations,
         }
+
+    def write(self, writer: Writer) -> None:
+        assert self._path
         with writer.writing(self._path) as partial:
-            partial.write_text(files.to_json(content), "utf-8")
+            partial.write_text(files.to_json(self.content()), "utf-8")

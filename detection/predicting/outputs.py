@@ -4,9 +4,10 @@ import contextlib
 import filecmp
 import functools
 import os
-from collections.abc import Callable, Iterator
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,11 @@ from detection import terminal
 from detection.predicting import pictures
 from detection.predicting.detector import Detector, Tile
 from detection.predicting.labels import Labels
+from detection.predicting.results import Detections
+from detection.predicting.thresholds import NEVER, MinScore
 from detection.storage import files, unrecorded
 from detection.storage.run_folder import PREDICTIONS
 from detection.storage.writer import Writer
-from modeling.detections import Detections
 
 _SUFFIXES = images.SUFFIXES + video.SUFFIXES
 _LISTED = _SUFFIXES + images.UNSUPPORTED_SUFFIXES  # so that these are named as they are skipped
@@ -51,7 +53,13 @@ def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
     return names
 
 
-def claim(writer: Writer, names: dict[Path, str], out: Path | None, to_coco: Path | None) -> None:
+def claim(
+    writer: Writer,
+    names: dict[Path, str],
+    out: Path | None,
+    to_coco: Path | None,
+    cameras: Sequence[int] = (),
+) -> None:
     """Claims every file that `write` would write."""
     if out:
         earlier = functools.cache(lambda: unrecorded.predicted_boxes(out / PREDICTIONS))
@@ -59,13 +67,15 @@ def claim(writer: Writer, names: dict[Path, str], out: Path | None, to_coco: Pat
         def is_drawing(source: Path, path: Path) -> bool:
             if (boxes := earlier()) is None:
                 return False
-            if _is_video(source.name):
+            if video.is_named(source.name):
                 return names[source] in boxes and _is_drawn_video(path, source)
             return pictures.is_drawing(path, source, boxes.get(names[source]))
 
         for source, name in names.items():
             recognise = functools.partial(is_drawing, source)
             writer.claim(out / _drawn_name(name), "--out", recognise=recognise)
+        for index in cameras:
+            writer.claim(out / _camera_name(index), "--out")
         writer.claim(out / PREDICTIONS, "--out", recognise=lambda _: earlier() is not None)
     if to_coco:
         writer.claim(to_coco, "--to_coco")
@@ -76,62 +86,79 @@ def write(
     names: dict[Path, str],
     out: Path | None,
     to_coco: Path | None,
-    min_score: float | None,
+    min_score: MinScore,
     tile: Tile,
     writer: Writer,
+    cameras: Sequence[int] = (),
 ) -> None:
     """Each result goes to the disk as it comes, so that memory does not grow with their number."""
     labels = Labels(to_coco, detector.manifest.category_ids) if to_coco else None
-    stills = [path for path in names if not _is_video(path.name)]
+    stills = [path for path in names if not video.is_named(path.name)]
 
-    def from_stills() -> Iterator[tuple[dict[str, Any], Detections]]:
+    def from_stills() -> Iterator[tuple[str, Detections]]:
         results = detector.with_pixels(detector.read(stills), min_score, tile)
         for pixels, found in terminal.counting(results, len(stills), "images"):
             assert found.path
             name = names[found.path]
             if out:
-                picture = pictures.drawn(pixels, found, detector.class_names)
+                picture = found.draw(pixels)
                 with writer.writing(out / name) as partial:
                     pictures.save(picture, partial, found.path)
             if labels:
                 labels.add(name, found.path, found)
-            yield {"file_name": name}, found
+            yield name, found
 
-    def from_video(path: Path, folder: Path) -> Iterator[tuple[dict[str, Any], Detections]]:
-        try:
-            film = video.Video(path)
-        except InputError as error:
-            log.warning("Skipping %s", error)
+    def from_film(source: Path | int, folder: Path) -> Iterator[tuple[str, Detections]]:
+        if not (film := video.opened(source)):
             return
-        frames = ((detector.intake(each, path), path) for each in film.frames())
-        results = detector.with_pixels(frames, min_score, tile)
-        target = folder / _drawn_name(names[path])
+        name = _camera_name(source) if isinstance(source, int) else names[source]
+        results = terminal.counting(
+            detector.on_frames(film, min_score, tile), film.length, "frames"
+        )
+        target = folder / _drawn_name(name)
         with writer.writing(target) as partial, _whole_video(partial, film.rate) as add:
-            results = terminal.counting(results, film.length, "frames")
-            for frame, (pixels, found) in enumerate(results):
-                add(np.asarray(pictures.drawn(pixels, found, detector.class_names)))
-                seconds = round(frame / film.rate, 3)
-                yield {"file_name": names[path], "frame": frame, "seconds": seconds}, found
+            for found in results if film.path else _until_interrupted(results):
+                add(np.asarray(found.draw()))
+                yield name, found
 
-    videos = [path for path in names if _is_video(path.name)]
+    videos = [path for path in names if video.is_named(path)]
     if labels and videos:
         log.warning("--to_coco labels images only, not videos such as %s.", videos[0])
-    sources = [from_stills(), *(from_video(path, out) for path in videos if out)]
+    films: list[Path | int] = [*videos, *cameras]
+    sources = [from_stills(), *(from_film(each, out) for each in films if out)]
     count = objects = 0
     with contextlib.ExitStack() as stack:
         listing = stack.enter_context(writer.writing(out / PREDICTIONS)) if out else os.devnull
         append = stack.enter_context(files.json_list(Path(listing)))
-        for where, found in (each for source in sources for each in source):
-            for label, entry in zip(found.labels, found.to_coco(), strict=True):
-                append(where | {"category": label} | entry)
+        for name, found in (each for source in sources for each in source):
+            for entry in found.entries():
+                append({"file_name": name} | entry)
             count, objects = count + 1, objects + len(found)
         if not count:
             raise InputError("None of the images could be read.")
     if labels:
         labels.write(writer)
-    threshold = detector.min_score if min_score is None else min_score
+    used = set(detector.thresholds(min_score).values()) - {NEVER}
+    lowest = f"{used.pop():g}" if len(used) == 1 else "their class's threshold"
     see = " and ".join(str(each) for each in (out, to_coco) if each)
-    log.info("%d objects with a score from %g in %d images; see %s", objects, threshold, count, see)
+    log.info("%d objects with a score from %s in %d images; see %s", objects, lowest, count, see)
+
+
+def _until_interrupted(results: Iterator[Detections]) -> Iterator[Detections]:
+    """Ctrl-C is how a camera's recording ends, so what has been recorded is kept."""
+    if threading.current_thread() is not threading.main_thread():
+        yield from results
+        return
+    stopped = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: stopped.set())
+    log.info("Recording. Ctrl-C ends it.")
+    try:
+        for found in results:
+            yield found
+            if stopped.is_set():
+                return
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 @contextlib.contextmanager
@@ -158,9 +185,9 @@ def _is_drawn_video(path: Path, source: Path) -> bool:
     return b"mp4v" in index and b"soun" not in index and not filecmp.cmp(path, source, False)
 
 
-def _is_video(name: str) -> bool:
-    return name.lower().endswith(video.SUFFIXES)
+def _camera_name(index: int) -> str:
+    return f"camera{index}.mp4"
 
 
 def _drawn_name(name: str) -> str:
-    return f"{name}.mp4" if _is_video(name) and not name.lower().endswith(".mp4") else name
+    return f"{name}.mp4" if video.is_named(name) and not name.lower().endswith(".mp4") else name

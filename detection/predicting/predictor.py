@@ -1,10 +1,13 @@
 """A trained model, ready to detect and to be evaluated."""
 
+import json
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from pydantic_core import to_json
 
 from configs.errors import InputError
 from configs.schema import Params
@@ -13,21 +16,23 @@ from dataloader.pipeline import Pipeline
 from dataloader.pixels import bands
 from dataloader.records import Split
 from detection import settings
+from detection.data import held_out
 from detection.devices import hardware
 from detection.evaluating import tiled
 from detection.predicting.detector import Detector
 from detection.steps.eval_step import EvalStep
 from modeling import detections
+from modeling.architecture.backbone import backbone_class
 from modeling.base_model import PREDICT, Model, Tensors, task_of
 from modeling.detections import Detections
 from modeling.metrics.evaluator import Evaluation
 from modeling.variables import misfits, variables_by_name, with_current_names
 from modeling.weights import published
-from modeling.weights.model_folder import Manifest
+from modeling.weights.model_folder import Manifest, ModelFolder
 
 
 class Predictor(Detector):
-    """A trained model that detects objects in images. `detection.load` returns one."""
+    """A `Detector` that runs a `Model`, which is its `model`, in TensorFlow."""
 
     def __init__(self, model: Model, category_ids: dict[str, int | str] | Manifest) -> None:
         manifest = category_ids if isinstance(category_ids, Manifest) else Manifest(category_ids)
@@ -36,7 +41,7 @@ class Predictor(Detector):
             manifest, settings.renames, settings.size, settings.tile_size, settings.pixel_format
         )
         self.model, self.params, self.task = model, model.params, task_of(model)
-        self.crowds_as_objects = settings.crowds_as_objects
+        self.crowds_as_objects, self.fields = settings.crowds_as_objects, self.task.fields
         self.batch_size = model.params.eval.batch_size
         any_image = tf.TensorSpec([None, None, self.task.image.channels], self.task.image.dtype)
         self._fit = tf.function(lambda x: resize.fit(x, settings), [any_image], autograph=False)
@@ -52,37 +57,62 @@ class Predictor(Detector):
         return detections.unbatch(inputs, outputs, categories, min_score, self.task.fields)
 
     def evaluate(self, split: Split) -> Evaluation:
-        pipeline = Pipeline(tiled.examples(self._in_our_classes(split), self.params, self.task))
+        pipeline = Pipeline(tiled.examples(self.in_our_classes(split), self.params, self.task))
         return EvalStep(self.model, tf.distribute.get_strategy()).evaluate(pipeline)
 
     def on_device(self, fitted: list[Tensors]) -> tuple[Tensors, Tensors]:
         """The images' sizes and scales, and their detections in the pixels of the model's input."""
         inputs = tf.nest.map_structure(lambda *each: tf.stack(each), *fitted)
+        return {key: inputs[key] for key in ("image_size", "scale")}, self.detections_of(inputs)
+
+    def detections_of(self, inputs: Tensors) -> Tensors:
         _, outputs = self.model.post_processing(inputs, self.model.model_outputs(inputs, PREDICT))
         if "num_detections" not in outputs:
             raise InputError(f"{type(self.model).__name__}.post_processing gives no detections.")
-        return {key: inputs[key] for key in ("image_size", "scale")}, outputs
+        return outputs
 
 
-def load(path: str | os.PathLike[str], trust: bool = False) -> Predictor:
-    """Opens a run's folder, the `model/` folder of one, or a published DETR or D-FINE.
-
-    A model with classes of a user's own runs that user's code, which takes `trust=True`.
-    """
-    return Predictor(*open_model(path, trust))
+def load(path: str | os.PathLike[str], trust: bool = False, **changes: Any) -> Predictor:
+    """`changes` are the further arguments of `open_model`."""
+    stored = published.require(path)
+    predictor = Predictor(*open_model(path, trust, stored=stored, **changes))
+    predictor.trained_on = held_out.mark_of(stored)
+    flat = settings.from_tree(stored.settings(), path).flattened()
+    predictor.settings = {"format": "model"} | json.loads(to_json(flat))
+    return predictor
 
 
 def open_model(
-    path: str | os.PathLike[str], trust: bool, precision: str | None = None
+    path: str | os.PathLike[str],
+    trust: bool,
+    precision: str | None = None,
+    size: Sequence[int] = (),  # the longer side, or the height and the width
+    nms_iou: float | None = None,
+    stored: ModelFolder | None = None,  # what `path` holds, if it has been looked up
 ) -> tuple[Model, Manifest]:
-    stored = published.require(path)
+    stored = stored or published.require(path)
     tree = stored.settings()
     settings.require_trust(settings.unimported_code(tree), path, trust)
     params = settings.from_tree(tree, path)
     if precision:
         params = params.replace({"architecture.precision": precision})
+    if nms_iou is not None:
+        if not params.has_nms:
+            raise InputError(f"{path} has no NMS, so --nms_iou would change nothing.")
+        params = params.replace({"postprocess.nms_iou_threshold": nms_iou})
+    params = _at_size(params, size) if size else params
     stored.check_task(settings.task_of(params))
     return with_weights(params, stored.weights(), path), stored.manifest
+
+
+def _at_size(params: Params, size: Sequence[int]) -> Params:
+    backbone, shape = backbone_class(params), np.array(params.input.size)
+    height, width = size if size[1:] else (shape * size[0] / shape.max()).round().astype(int)
+    fitting = backbone.fitting_size((int(height), int(width)))
+    if size[1:] and tuple(fitting) != tuple(size):
+        fault = f"The backbone needs sides that are multiples of {backbone.size_divisor}"
+        raise InputError(f"{fault}. Give --size {fitting[0]} {fitting[1]}.")
+    return params.replace({"input.output_size": fitting, "input.shorter_side": None})
 
 
 def with_weights(params: Params, weights: dict[str, np.ndarray], origin: object) -> Model:

@@ -10,7 +10,6 @@ from configs.section import resolved
 from modeling.ops import boxes as box_ops, chunks
 from modeling.ops.batches import each_image
 
-_VOTERS = 8  # box voting considers this many candidates per detection
 _VOTED_AT_ONCE = 1024  # detections; more take a loop
 
 
@@ -85,7 +84,7 @@ def detect(
     kept, real = suppress(shapes, scores, classes, limit, *thresholds)
     kept_boxes, kept_classes = (tf.gather(each, kept, batch_dims=1) for each in (boxes, classes))
     if settings.voting_iou is not None:
-        voters = (each[:, : _VOTERS * limit] for each in (boxes, classes, scores))
+        voters = (each[:, : settings.num_voters] for each in (boxes, classes, scores))
         vote = partial(_voted, settings.voting_iou, *voters)
         survivors = {"boxes": kept_boxes, "classes": kept_classes}
         kept_boxes = box_ops.clip(

@@ -31,7 +31,8 @@ SCRIPT = "import sys; from detection.cli import main; sys.exit(main())"  # as pi
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train --config c --data a --data b", "--data is given twice, as a and as b"),
+        ("train --config a --config b", "--config is given twice, as a and as b"),
+        ("predict m a --min_score 0.1 --min_score 0.2", "--min_score is given twice"),
         ("train --config c --num_gpus 1 --num_gpus=2", "--num_gpus is given twice"),
         ("train --config c --enable_xla --noenable_xla", "as true and as false"),
         ("train --config c --data a --training_file_pattern b", "name the same setting"),
@@ -46,9 +47,9 @@ def test_a_second_value_for_a_flag_is_refused(line, message, capsys):
 
 
 def test_the_same_value_may_be_given_twice():
-    line = "train --data a --data a --minutes 1 --minutes 1.0"
+    line = "train --config a --config a --minutes 1 --minutes 1.0"
     args = arguments.build_parser().parse_args(line.split())
-    assert (args.data, args.minutes) == ("a", 1)
+    assert (args.config, args.minutes) == ("a", 1)
 
 
 def test_a_setting_that_is_replaced_by_a_later_one_is_named(caplog, capsys):

@@ -1,25 +1,28 @@
 """Exported files, in their own runtimes."""
 
 import json
+import os
 import re
 import shutil
 import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 import detection
-from configs.schema import Input
+from benchmarks import runtimes
+from configs.schema import Input, Postprocess
 from dataloader import resize
 from detection import cli
-from detection.exporting import comparison, formats, graph, int8
+from detection.exporting import comparison, formats, graph, host_nms, int8
 from detection.exporting.exported import Exported
 from modeling.fields.boxes import iou
 from modeling.variables import weights_of
 from modeling.weights import model_folder
 from modeling.weights.model_folder import Manifest
-from tests.builders import ROOT, resolved
+from tests.builders import ROOT, command, resolved
 
 AP_TOLERANCES = {"float32": 0.001, "float16": 0.003, "int8": 0.02}
 
@@ -51,6 +54,7 @@ def export(once):
         ("accurate", "val", "litert", "float16"),
         ("accurate", "val", "litert", "int8"),
         ("accurate", "val", "onnx", "float32"),
+        ("accurate", "val", "onnx", "int8"),
         ("with_masks", "train", "litert", "float32"),
         ("with_masks", "train", "onnx", "float32"),
     ],
@@ -168,7 +172,9 @@ def test_bad_requests_are_refused_before_anything_is_converted(trained, tmp_path
     for format_, out, options, message in [
         ("saved_model", tmp_path, {}, "other things than a SavedModel"),
         ("onnx", tmp_path / "notes.txt", {}, "not known as an earlier output"),
-        ("onnx", tmp_path / "a", {"precision": "int8"}, "cannot be int8 for onnx"),
+        ("onnx", tmp_path / "a", {"precision": "float16"}, "cannot be float16 for onnx"),
+        ("onnx", tmp_path / "a", {"input_size": (0, 64)}, "--input_size cannot be 0 64"),
+        ("onnx", tmp_path / "a", {"batch": 0}, "--batch cannot be 0"),
         ("litert", tmp_path / "a", {"data": tmp_path / "absent"}, "no such file"),
     ]:
         with pytest.raises(detection.InputError, match=message):
@@ -197,3 +203,54 @@ def test_the_portable_resize_is_the_one_of_training(size, antialias):
     gap = np.abs(usual["images"].numpy().astype(int) - portable["images"].numpy())
     assert gap.max() <= 1
     assert gap.mean() < 0.01
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("size", [(64, 80), (97, 211), (33, 20), (64, 50)])
+def test_the_static_resize_is_that_of_training(size, antialias):
+    images = np.random.default_rng(0).integers(0, 256, (2, *size, 3), dtype=np.uint8)
+    settings = Input(output_size=(64, 80), antialias=antialias)
+    static, usual = (
+        resize.fit_static(tf.constant(images), settings),
+        resize.fit(images[1], settings),
+    )
+    assert np.mean(static["images"][1].numpy() != usual["images"].numpy()) < 0.003
+    np.testing.assert_array_equal(static["scale"][1], usual["scale"])
+
+
+def test_the_hosts_nms_is_that_of_the_models():
+    rng, settings = np.random.default_rng(0), Postprocess(voting_iou=0.6, max_total_size=30)
+    corners = rng.uniform(0, 60, (300, 2)).astype(np.float32)
+    boxes, scores = np.hstack([corners, corners + 25]), rng.random((300, 3), np.float32)
+    ours = host_nms.detect(boxes, scores, settings)
+    theirs = detection.nms.detect(
+        *map(tf.constant, (boxes[None], scores[None], [[99.0, 99]])), settings
+    )
+    for key, values in ours.items():
+        np.testing.assert_allclose(values, theirs[key][0], atol=1e-3, err_msg=key)
+
+
+@pytest.mark.slow
+def test_a_static_file_without_nms_runs_wholly_on_xnnpack_and_takes_any_image(accurate, tmp_path):
+    data, options = (
+        accurate.params.data.path,
+        {"input_size": (200, 256), "batch": 2, "no_nms": True},
+    )
+    path = detection.export(accurate.model_dir, "litert", tmp_path / "file", **options)
+    assert not runtimes.outside_xnnpack(path)
+    outputs = formats.FORMATS["litert"].open(path)[0](np.zeros((2, 200, 256, 3), np.uint8))
+    assert {key: each.shape for key, each in outputs.items()} == {
+        "boxes": (2, 400, 4),
+        "scores": (2, 400, 4),
+    }
+    assert detection.evaluate(path, data)["AP"] == pytest.approx(accurate.metrics["AP"], abs=0.05)
+
+
+@pytest.mark.slow
+def test_predicting_from_a_file_does_without_tensorflow(accurate, export, shapes, tmp_path):
+    for format_, precision in (("onnx", "int8"), ("litert", "float16")):
+        line = ["predict", export(accurate, format_, precision), shapes / "val", "--out", tmp_path]
+        result = command(*line, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+        assert result.returncode == 0
+        assert re.search(r"\| +numpy$", result.stderr, re.MULTILINE)
+        assert not re.search(r"\| +tensorflow$", result.stderr, re.MULTILINE)

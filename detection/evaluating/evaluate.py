@@ -1,0 +1,71 @@
+"""`detection.evaluate`: the metrics of a model or an export on labelled data."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from configs.errors import InputError
+from configs.schema import Data
+from dataloader.datasets import Place, Places, listed
+from detection import terminal
+from detection.data import held_out, splits
+from detection.exporting.formats import format_of
+from detection.predicting import loading
+from detection.storage import files, unrecorded
+from detection.storage.writer import Writer, local_path
+from modeling.metrics.evaluator import Metrics
+from modeling.weights import published
+
+
+def evaluate(
+    model: Place,
+    data: Places | None = None,
+    *,
+    split: str | None = None,
+    out: Place | None = None,
+    images: Place | None = None,
+    format: str | None = None,
+    size: loading.Size = None,
+    nms_iou: float | None = None,
+    trust: bool = False,
+    overwrite: bool = False,
+) -> Metrics:
+    """Returns what `detection eval --json` prints, and takes that command's flags."""
+    terminal.show_messages()
+    results, paths = local_path(out, "--out") if out else None, listed(data or ())
+    loading.checked(size, nms_iou)
+
+    def claimed(inputs: Iterable[Path]) -> Writer:
+        writer = Writer("eval", overwrite, itertools.chain([model, *paths], inputs))
+        if results:
+            writer.claim(results, "--out", recognise=unrecorded.is_results)
+        return writer
+
+    exported = stored = None
+    if format_of(os.path.expanduser(model)):
+        exported = loading.load(model, trust, size=size, nms_iou=nms_iou)
+        mark, as_objects = exported.trained_on, exported.crowds_as_objects
+    else:
+        mark = held_out.mark_of(stored := published.require(model))
+        as_objects = stored.settings().get("input", {}).get("crowds_as_objects", False)
+    if stored and not stored.manifest.task:
+        from detection.data.sources import evaluate_on_own_examples
+
+        if size or nms_iou is not None:
+            raise InputError(f"{model} is no detector, so it takes neither --size nor --nms_iou.")
+        writer = claimed([])
+        evaluation = evaluate_on_own_examples(model, trust, paths, split)
+    elif not paths:
+        raise InputError("Give the labelled images to evaluate on, with --data.")
+    else:
+        where = Data(images=os.fspath(images) if images else None, format=format)
+        opened = splits.open_data(paths, where, crowds_as_objects=as_objects)
+        writer = claimed(splits.files_of(opened))
+        scored = splits.to_score(opened, splits.named(paths), split, mark)
+        detector = exported or loading.load(model, trust, size=size, nms_iou=nms_iou)
+        evaluation = detector.evaluate(scored)
+    if results:
+        with writer.writing(results) as partial:
+            partial.write_text(files.to_json(evaluation.predictions), "utf-8")
+    return evaluation.metrics

@@ -1,0 +1,73 @@
+"""The images that an export is calibrated and checked on."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from configs.errors import InputError
+from configs.messages import log
+from configs.schema import Data
+from dataloader import datasets, images
+from dataloader.reading.folder import files_under
+from dataloader.records import DataSet, Record
+from detection.predicting.detector import Detector
+
+
+def find(
+    given: datasets.Places | None, trained_on: Data, model: Path, precision: str
+) -> Sequence[Record | Path]:
+    """Images from the data given, or else from the model's own training data if that is at hand."""
+    if given:
+        places = (Path(each).expanduser() for each in datasets.listed(given))
+        return [image for place in places for image in within(place, must_exist=True)]
+    if at_hand := [*filter(os.path.exists, trained_on.paths)]:
+        data = datasets.read(at_hand, trained_on.images, trained_on.format)
+        return _training_records(data)
+    if found := within(model.parent / "demo_data" / "train"):
+        return found
+    if precision == "int8":
+        raise InputError("int8 is calibrated on images like yours. Name some with --data.")
+    return []
+
+
+def within(path: Path, must_exist: bool = False) -> Sequence[Record | Path]:
+    """Those of a data set, or of a folder with no labels."""
+    try:
+        return _training_records(datasets.read(path))
+    except InputError:
+        everything = [path] if path.is_file() else files_under(path)
+        found = [each for each in everything if each.suffix.lower() in images.SUFFIXES]
+        if must_exist and not found:
+            raise
+        return found
+
+
+def _training_records(data: DataSet) -> Sequence[Record]:
+    return (data.splits.get("train") or next(iter(data.splits.values()))).records
+
+
+def spread(samples: Sequence[Record | Path], count: int, model: Detector) -> Iterator[np.ndarray]:
+    """The images as the exported file takes them. For a model of tiles, each is one tile."""
+    for index in np.unique(np.linspace(0, len(samples) - 1, count).astype(int)):
+        each = samples[index]
+        try:
+            pixels = images.pixels_of(each) if isinstance(each, Record) else images.read_image(each)
+        except InputError as error:
+            log.warning("Skipping %s", error)
+            continue
+        pixels = model.intake(pixels, getattr(each, "path", each))
+        if model.tile_size:
+            height, width = model.tile_size
+            y, x = each.objects[0].box[:2] if isinstance(each, Record) and each.objects else (0, 0)
+            pixels = pixels[max(0, int(y) - height // 2) :, max(0, int(x) - width // 2) :]
+            pixels = pixels[:height, :width].copy()
+        yield pixels
+
+
+def of_other_sizes_too(samples: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Every other one is stretched, since a file may be right only at the size it was made on."""
+    for index, image in enumerate(samples):
+        yield np.atleast_3d(cv2.resize(image, None, fx=1.75, fy=2)) if index % 2 else image

@@ -1,0 +1,55 @@
+"""`detection.load`: opens a model or an export. Only a model or a SavedModel loads TensorFlow."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from configs.errors import InputError
+from detection.exporting.exported import Exported
+from detection.exporting.formats import format_of
+from detection.predicting.detector import Detector
+from modeling.weights import published
+
+Size = int | Sequence[int] | None
+
+
+def load(
+    path: str | os.PathLike[str],
+    trust: bool = False,
+    *,
+    size: Size = None,
+    nms_iou: float | None = None,
+) -> Detector:
+    """Opens a run's folder, the `model/` folder of one, an export, or a published DETR or D-FINE.
+
+    A model with classes of a user's own runs that user's code, which takes `trust=True`. `size`
+    replaces the network's input size: it is the longer side, or the height and width. `nms_iou`
+    replaces the overlap above which the weaker of two boxes is dropped.
+    """
+    sides = checked(size, nms_iou)
+    if format_ := format_of(os.path.expanduser(path)):
+        if sides:
+            raise InputError(f"The size of {path} is fixed. Give --size to `detection export`.")
+        return Exported(Path(path).expanduser(), format_, trust, nms_iou)
+    published.require(path)
+
+    from detection.predicting import predictor
+
+    return predictor.load(path, trust, size=sides, nms_iou=nms_iou)
+
+
+def checked(size: Size, nms_iou: float | None) -> list[int]:
+    """The numbers of `size`, if it and `nms_iou` can be right."""
+    sides = [size] if isinstance(size, int) else list(size or ())
+    if len(sides) > 2 or min(sides, default=32) < 32:
+        advice = "give the longer side, or the height and the width, each 32 or more"
+        raise InputError(f"--size cannot be {' '.join(map(str, sides))}: {advice}.")
+    if nms_iou is not None and not 0 <= nms_iou <= 1:
+        raise InputError(f"--nms_iou cannot be {nms_iou}: overlaps lie from 0 to 1.")
+    return sides
+
+
+def require(path: str | os.PathLike[str]) -> None:
+    """Fails if there is nothing to open, without the time that opening it takes."""
+    if not format_of(os.path.expanduser(path)):
+        published.require(path)
