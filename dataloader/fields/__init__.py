@@ -21,6 +21,8 @@ class Warp(NamedTuple):
 
 
 class Field(FieldSpec):
+    may_be_missing = False  # whether an object without it teaches nothing about it, as it should
+
     def label(self, each: Object) -> Any:
         """The object's value as a COCO annotation holds it, or None if it has none."""
         return (each.extra or {}).get(self.coco_key)

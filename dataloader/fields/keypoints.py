@@ -22,6 +22,8 @@ _MARGINS = 0.125, 1.0  # the least and the most that is found, in sides of a box
 
 
 class Keypoints(KeypointSpec, Field):
+    may_be_missing = True
+
     def options_in(self, records: Sequence[Record]) -> dict[str, Any] | None:
         skeletons = _skeletons(records)
         names = list(dict.fromkeys(name for each in skeletons for name in each.names))

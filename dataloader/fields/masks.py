@@ -18,6 +18,7 @@ _CELL = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
 
 class Masks(Field):
     name, coco_key = "masks", "segmentation"
+    may_be_missing = True
 
     def label(self, each: Object) -> Any:
         return masks.portable(each.mask) if each.mask else None

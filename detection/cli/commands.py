@@ -37,6 +37,7 @@ def run_train(args: Namespace) -> None:
         images=args.images,
         minutes=args.minutes,
         resume_from=args.resume_from,
+        **_flags(args, "teacher unlabelled trust"),
     )
     terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n\n{summary.closing_summary(run)}")
 

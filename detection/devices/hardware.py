@@ -76,19 +76,25 @@ def speed(params: Params, workers: int = 1) -> float:
     return min(pairs, math.sqrt(pairs)) * (_BFLOAT16_SPEED if is_halved else 1)
 
 
-def build_strategy(params: Params) -> tf.distribute.Strategy:
-    """Builds the distribution strategy that resolved settings name."""
-    kind, config = params.strategy_type, params.strategy_config
-    if kind == "tpu":
-        return _tpu_strategy(config.tpu or "local")
-    gpus = _gpus(config)
-    # Once TensorFlow has started, its devices are fixed; the check below says if they suffice.
+def claim_devices(params: Params) -> list[tf.config.PhysicalDevice]:
+    """Tells TensorFlow which devices to use, before it first computes. Returns the GPUs."""
+    gpus = _gpus(config := params.strategy_config)
+    # Once TensorFlow has started, its devices are fixed; `build_strategy` says if they suffice.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices(gpus, "GPU")
         if config.cpu_replicas:
             parts = [tf.config.LogicalDeviceConfiguration()] * config.cpu_replicas
             cpu = tf.config.list_physical_devices("CPU")[0]
             tf.config.set_logical_device_configuration(cpu, parts)
+    return gpus
+
+
+def build_strategy(params: Params) -> tf.distribute.Strategy:
+    """Builds the distribution strategy that resolved settings name."""
+    kind, config = params.strategy_type, params.strategy_config
+    if kind == "tpu":
+        return _tpu_strategy(config.tpu or "local")
+    gpus = claim_devices(params)
     if kind == "off":
         return tf.distribute.get_strategy()
     if kind == "multi_worker_mirrored":

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from configs import recipes
 from configs.errors import InputError
 from configs.messages import log
-from configs.schema import Params, is_url
+from configs.schema import Data, Params, is_url
+from configs.task import Task
 from dataloader import demo
 from dataloader.reading import tfrecord_index
 from detection import settings, terminal
 from detection.data import splits
 from detection.devices.team import Team
+from detection.labelling import teacher as teaching
 from detection.reporting import outdated, report
 from detection.storage import resuming
 from detection.storage.run_folder import RunFolder
@@ -37,7 +39,7 @@ class Run:
 
 def train(
     params: Params,
-    data: settings.Place = None,
+    data: settings.Places = None,
     model_dir: settings.Place = None,
     *,
     val_data: settings.Place = None,
@@ -45,6 +47,9 @@ def train(
     minutes: float | None = None,
     resume_from: str | None = None,
     hooks: "Sequence[Hook]" = (),
+    teacher: settings.Place = None,
+    unlabelled: settings.Place = None,
+    trust: bool = False,
 ) -> Run:
     """Trains, evaluates and saves a model; or resumes the run that `model_dir` holds.
 
@@ -53,33 +58,44 @@ def train(
     """
     terminal.show_messages()
     params = settings.as_params(params)
-    params = settings.with_arguments(params, data, val_data, images, model_dir, minutes)
+    params = settings.with_arguments(
+        params, data, val_data, images, model_dir, minutes, teacher, unlabelled
+    )
     team, task, labelled = Team.of(params), settings.task_of(params), None
     # All that can be checked without TensorFlow comes first, so that bad input fails at once.
+    teaching.check(params, task)
     if task and params.data.path:
-        with team.watching(), tfrecord_index.made_by(partial(team.map, params)):
-            labelled = splits.read(params, params.data.path, task)
+        labelled = _read(params, task, team)
     with RunFolder.of(params, team.is_chief) as folder, team.watching():
         state = resuming.pick(folder, resume_from) if team.is_chief else None
         if task and not labelled:
             labelled = splits.read(params, demo.draw(folder.demo_data, fields=task.kinds), task)
         team.join(params)
         state, folder.name = team.broadcast_state(state), team.broadcast(folder.name)
+        if params.data.hold_out == "auto":
+            rule = Data(**state.values["params"]["data"]).hold_out if state else "content"
+            params = params.replace({"data.hold_out": rule})
+            if rule == "position" and task and labelled and labelled.tenth:
+                log.info("This run began by holding images out by position, and keeps to that.")
+                labelled = _read(params, task, team)
 
         from detection.devices import hardware
         from detection.training import assembly, auto_recipe
         from detection.training.resolve import resolve
 
-        choice = trial = None
-        if params.asked is not None and labelled:
+        taught, choice, trial = labelled, None, None
+        if task and labelled and params.teacher.path:
+            hardware.claim_devices(params)
+            taught = teaching.taught(labelled, params, task, folder, team, bool(state), trust)
+        if params.asked is not None and taught:
             speed = team.broadcast(hardware.speed(params, team.size))
             earlier = state.values["params"] if state else None
-            choice = auto_recipe.choose(params, labelled, speed, earlier)
+            choice = auto_recipe.choose(params, taught, speed, earlier)
             params = choice.params
         # A user's code and the stages of unfreezing may need the length before the first step.
         if state or hooks or recipes.class_settings(params.as_dict()) or params.train.unfreeze:
             trial = partial(assembly.fit_to_time, folder=folder, team=team, resumed=bool(state))
-        run = resolve(params.replace({"model_dir": folder.name}), labelled, team, state, trial)
+        run = resolve(params.replace({"model_dir": folder.name}), taught, team, state, trial)
         if state and not resuming.goes_on(run.params, run.source.fingerprint, state, folder, team):
             if team.is_chief and not outdated.is_final(folder):
                 _report(folder, labelled)
@@ -100,6 +116,11 @@ def train(
             _report(folder, labelled)
         folder.flush()
         return _run(folder, executor.params, vars(executor.progress), team)
+
+
+def _read(params: Params, task: Task, team: Team) -> splits.Splits:
+    with team.watching(), tfrecord_index.made_by(partial(team.map, params)):
+        return splits.read(params, params.data.paths, task)
 
 
 def _report(folder: RunFolder, labelled: splits.Splits | None) -> None:

@@ -7,9 +7,10 @@ import pytest
 
 import detection
 from configs.schema import Data
-from dataloader import datasets
+from dataloader import holding_out
 from detection import cli
 from detection.data import held_out, splits
+from detection.storage import resuming
 from modeling.weights import model_folder
 from tests.builders import toy, write_coco
 
@@ -18,9 +19,11 @@ from tests.builders import toy, write_coco
 def finished(once):
     def make(folder):
         write_coco(folder / "data/a.json", [[[1, 1, 9, n]] for n in range(5, 35)])
-        params = toy("train.total_steps=1", "seed=3", "input.classes={cat: pet}")
+        params = toy(
+            "train.total_steps=1", "seed=3", "input.classes={cat: pet}", "data.hold_out=position"
+        )
         detection.train(params, folder / "data", folder / "run")
-        _, tenth = datasets.hold_out(opened(folder / "data").splits["train"], 3)
+        _, tenth = holding_out.tenth(opened(folder / "data").splits["train"], 3, "position")
         return folder, [record.path.name for record in tenth.records]
 
     return once("held_out", make)
@@ -119,3 +122,23 @@ def test_a_run_of_an_earlier_release_goes_by_its_checkpoint_or_its_path(names, f
     assert "too high" not in caplog.text
     assert len(scored()) == 30
     assert "too high" in caplog.text
+
+
+def test_a_run_of_an_earlier_release_resumes_on_its_own_split(names, monkeypatch):
+    def as_released(*arguments):
+        state = pick(*arguments)
+        for key in ("hold_out", "more_paths"):
+            del state.values["params"]["data"][key]
+        return state
+
+    pick, settings = resuming.pick, ("seed=3", "input.classes={cat: pet}")
+    monkeypatch.setattr(resuming, "pick", as_released)
+    run = detection.train(toy(*settings, "train.total_steps=2"), "data", "run")
+    assert (run.last_step, run.params.data.hold_out, scored()) == (2, "position", names)
+
+
+def test_a_run_warns_where_it_validates_on_what_its_starting_model_trained_on(names, caplog):
+    params = toy("train.total_steps=1", "train.checkpoint.path=run", "input.classes={cat: pet}")
+    run = detection.train(params, "data", "next", val_data="data")
+    assert "The starting model trained on 27 of the 30 images of val" in caplog.text
+    assert run.params.data.hold_out == "content"

@@ -1,0 +1,1 @@
+"""Uses a model to get more labels: from people who correct it, or from a teacher."""

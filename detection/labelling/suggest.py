@@ -1,0 +1,105 @@
+"""`detection.suggest`: picks the images to label next, and gives them labels to correct."""
+
+import shutil
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from configs.errors import InputError
+from configs.messages import log
+from dataloader import video
+from dataloader.checks import near_copies, thumbnails
+from dataloader.datasets import Place, Places, listed
+from dataloader.pixels import bands
+from dataloader.records import Object, Record
+from detection import terminal
+from detection.data import held_out
+from detection.predicting import loading, outputs
+from detection.predicting.labels import Labels
+from detection.predicting.results import Detections
+from detection.storage.writer import Writer, local_path
+
+LABELS, IMAGES = "labels.json", "images"
+_LOWEST = 0.25  # of the model's threshold: weaker detections say nothing about an image
+
+
+def suggest(
+    model: Place,
+    images: Places,
+    count: int,
+    out: Place,
+    *,
+    trust: bool = False,
+    overwrite: bool = False,
+) -> list[Path]:
+    """Copies the `count` images to label next into `out`, with their detections as `labels.json`.
+
+    It passes over near copies, and over the images that the model trained on or held out.
+    Returns the chosen images, the most useful first.
+    """
+    terminal.show_messages()
+    folder = local_path(out, "--out")
+    if count < 1:
+        raise InputError(f"--count cannot be {count}: give the number of images to label.")
+    loading.require(model)
+    names = outputs.name_inputs([Path(each).expanduser() for each in listed(images)], folder)
+    if videos := [path for path in names if video.is_named(path)]:
+        log.warning("Only images can be suggested, not videos such as %s.", videos[0])
+    writer = Writer("suggest", overwrite, [model, *names])
+    writer.claim(folder / LABELS, "--out")
+    writer.claim(folder / IMAGES, "--out", is_folder=True)
+    if any(path.resolve().is_relative_to((folder / IMAGES).resolve()) for path in names):
+        raise InputError(f"{folder / IMAGES} holds images to choose from. Give another --out.")
+
+    detector = loading.load(model, trust)
+    stills = [path for path in names if not video.is_named(path)]
+    if labelled := held_out.known_to(stills, detector.trained_on):
+        log.info("Passing over %d images that the model's run had labels for.", len(labelled))
+    pool = [path for row, path in enumerate(stills) if row not in labelled]
+    results = detector.with_pixels(detector.read(pool), _LOWEST * detector.min_score, None)
+    found, records = [], []
+    for pixels, each in terminal.counting(results, len(pool), "images"):
+        found.append(each)
+        records.append(_as_record(each[each.scores >= detector.min_score], pixels))
+    if not found:
+        raise InputError("There is no unlabelled image to choose from. Give other images.")
+    order = np.argsort(-_doubt(found, detector.min_score), kind="stable")
+    chosen = order[[*islice(near_copies.distinct([records[row] for row in order]), count)]]
+    if len(chosen) < count:
+        log.warning("Only %d images are left without their near copies.", len(chosen))
+
+    labels = Labels(folder / LABELS, detector.manifest.category_ids)
+    with writer.writing(folder / IMAGES) as partial:
+        for row in chosen:
+            name, each = names[records[row].path], found[row]
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(records[row].path, partial / name)
+            labels.add(
+                name, folder.resolve() / IMAGES / name, each[each.scores >= detector.min_score]
+            )
+    labels.write(writer)
+    log.info("Chose %d of %d images. Correct %s.", len(chosen), len(found), folder / LABELS)
+    return [records[row].path for row in chosen]
+
+
+def _doubt(found: list[Detections], threshold: float) -> np.ndarray:
+    """For each image, how near to the threshold its detections lie. Rare classes count for more."""
+    seen = Counter(name for each in found for name in each[each.scores >= threshold].labels)
+    doubts = []
+    for each in found:
+        nearness = np.interp(each.scores, [_LOWEST * threshold, threshold, 1], [0, 1, 0])
+        weighted = nearness / np.sqrt([1 + seen[name] for name in each.labels])
+        doubts.append(np.sort(weighted)[-10:].sum())
+    return np.array(doubts)
+
+
+def _as_record(found: Detections, pixels: np.ndarray) -> Record:
+    """What the search for near copies needs."""
+    assert found.path
+    pairs = zip(found.labels, found.boxes.tolist(), strict=True)
+    objects = tuple(Object(name, (y0, x0, y1, x1)) for name, (x0, y0, x1, y1) in pairs)
+    record = Record(str(found.path), found.path, *found.image_size, objects, found.path)
+    return replace(record, thumbnail=thumbnails.of(bands.visible(pixels)))

@@ -1,0 +1,161 @@
+"""`train --teacher`: a larger model's detections as further labels (self-training).
+
+The teacher looks at each image once, before training. In an unlabelled image, what it is sure of
+becomes an object, and what it is unsure of is neither object nor background. In a labelled image
+the people's labels stand, and what the teacher sees besides them is no longer background.
+"""
+
+import json
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from configs.errors import InputError, blaming, some_of
+from configs.messages import log
+from configs.schema import Params
+from configs.task import Task
+from dataloader import contents, datasets, fields, images
+from dataloader.checks import near_copies, problems
+from dataloader.reading.folder import files_under, image_files
+from dataloader.records import Object, Record
+from detection import terminal
+from detection.data import held_out
+from detection.data.splits import Splits
+from detection.devices.team import Team
+from detection.predicting import loading
+from detection.predicting.labels import Labels
+from detection.predicting.results import Detections
+from detection.storage import files
+from detection.storage.run_folder import TAUGHT, RunFolder
+from modeling.fields.boxes import iou
+
+Lesson = dict[str, Any]  # a COCO file of the unlabelled images, with the teacher's doubts besides
+_SAME_OBJECT = 0.5  # IoU; a doubt about a known object is no further object
+_SAME_BOX = 0.8  # IoU; of two classes on one box, only the likelier becomes a label
+_LEAST_LABELLED = 0.25  # of an epoch; the people's images repeat until they make up this much
+
+
+def check(params: Params, task: Task | None) -> None:
+    """Finds what is wrong with the flags before anything slow has been done."""
+    settings = params.teacher
+    if not settings.path:
+        if settings.unlabelled:
+            raise InputError("--unlabelled needs --teacher, the model that labels those images.")
+        return
+    if not task:
+        raise InputError("--teacher is for detectors, and this model has examples of its own.")
+    if settings.unlabelled and not Path(settings.unlabelled).is_dir():
+        raise InputError(f"--unlabelled {settings.unlabelled} is no folder. Give one of images.")
+
+
+def taught(
+    data: Splits,
+    params: Params,
+    task: Task,
+    folder: RunFolder,
+    team: Team,
+    resumes: bool,
+    trust: bool,
+) -> Splits:
+    """The data with the teacher's labels in its training split. A resumed run keeps its own."""
+    kept, lesson = folder.path / TAUGHT, None
+    if team.is_chief and resumes and kept.is_file():
+        with blaming(kept, "Delete it, and the teacher labels anew.", ValueError):
+            lesson = json.loads(kept.read_bytes())
+    elif team.is_chief:
+        files.write(kept, files.to_json(lesson := _lesson(data, params, trust)).encode())
+    lesson = team.broadcast(lesson)
+    if len(lesson["doubts"]) != len(data.train.records) + len(lesson["images"]):
+        raise InputError(f"{folder.name} holds a run on other data. Give another --model_dir.")
+    doubts = iter(lesson["doubts"])
+
+    def doubted(record: Record, boxes: list[Any]) -> Record:
+        return replace(
+            record, ignored=(*record.ignored, *(Object("", tuple(x), True) for x in boxes))
+        )
+
+    own = [doubted(each, next(doubts)) for each in data.train.records]
+    by_id = dict(enumerate(doubts, start=1))
+    more = [doubted(each, by_id[int(each.id)]) for each in _records(lesson, params, data, task)]
+    repeats = max(1, math.ceil(len(more) * _LEAST_LABELLED / (1 - _LEAST_LABELLED) / len(own)))
+    log.info(
+        "The teacher labels %d objects in %d unlabelled images, and is unsure of %d regions.",
+        *(len(lesson["annotations"]), len(more), sum(map(len, lesson["doubts"]))),
+    )
+    return replace(data, train=data.train.with_records([*own * repeats, *more]))
+
+
+def _lesson(data: Splits, params: Params, trust: bool) -> Lesson:
+    settings, renames = params.teacher, params.input.replace({"classes": data.classes}).renames
+    paths = _unlabelled(data, settings.unlabelled)
+    teacher = loading.load(str(settings.path), trust)
+    held_out.warn_if_trained_on(data.evaluated["val"], "val", teacher.trained_on, "The teacher")
+    known = {name: renames[name] for name in teacher.class_names if name in renames}
+    if not known:
+        fault = f"The teacher's classes ({some_of(teacher.class_names)}) include none of the data's"
+        raise InputError(f"{fault} ({some_of(renames)}). Match them by name with input.classes.")
+    if paths and (lacking := [x for x in data.train.class_counts() if x not in known.values()]):
+        fault = f"The teacher does not know {some_of(lacking, 10)}"
+        log.warning("%s. In the unlabelled images, those will be taught as background.", fault)
+    sure = teacher.min_score if settings.sure_from is None else settings.sure_from
+    unsure = sure / 2 if settings.unsure_from is None else settings.unsure_from
+    if unsure > sure:
+        raise InputError(f"teacher.unsure_from is {unsure:g}. Set it to at most {sure:g}.")
+    lowest, doubts = teacher.thresholds(unsure, known), []
+
+    records = terminal.counting(data.train.records, len(data.train.records), "labelled images")
+    read = ((teacher.intake(images.pixels_of(each), each.path), None) for each in records)
+    results = teacher.with_pixels(read, lowest, None)
+    for record, (_, found) in zip(data.train.records, results, strict=True):
+        doubts.append(_besides(found, record.boxes[:, [1, 0, 3, 2]]))
+    labels = Labels(None, {name: teacher.manifest.category_ids[name] for name in known})
+    for found in terminal.counting(teacher.stream(paths, lowest), len(paths), "unlabelled images"):
+        assert found.path and settings.unlabelled
+        is_outranked = np.triu(iou(found.boxes, found.boxes) > _SAME_BOX, 1).any(axis=0)
+        certain = found[(found.scores >= sure) & ~is_outranked]
+        labels.add(found.path.relative_to(settings.unlabelled).as_posix(), found.path, certain)
+        doubts.append(_besides(found, certain.boxes))
+    return labels.content() | {"doubts": doubts}
+
+
+def _besides(found: Detections, objects: np.ndarray) -> list[list[float]]:
+    """The detected regions that are none of the objects, each once, as y0 x0 y1 x1."""
+    regions = objects
+    for box in found.boxes:
+        if not (iou(box[None], regions) > _SAME_OBJECT).any():
+            regions = np.vstack([regions, box])
+    return regions[len(objects) :, [1, 0, 3, 2]].astype(float).round(2).tolist()
+
+
+def _unlabelled(data: Splits, folder: str | None) -> list[Path]:
+    """The folder's images, without those that have people's labels."""
+    if not folder:
+        return []
+    if not (paths := image_files(files_under(Path(folder)))):
+        raise InputError(f"No images in {folder}. They end in {', '.join(images.SUFFIXES)}.")
+    splits = data.train, *data.evaluated.values()
+    if labelled := contents.repeats(paths, of=[x for split in splits for x in split.records]):
+        log.info("%d images of %s have labels, and are used with those.", len(labelled), folder)
+    return [path for row, path in enumerate(paths) if row not in labelled]
+
+
+def _records(lesson: Lesson, params: Params, data: Splits, task: Task) -> Sequence[Record]:
+    """The lesson goes through the COCO reader, so each field is read as people's labels are."""
+    if not lesson["images"]:
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, TAUGHT)).write_text(files.to_json(lesson), "utf-8")
+        (split,) = datasets.read(path, params.teacher.unlabelled, "coco").splits.values()
+    for field in map(fields.of, task.fields):
+        if not field.may_be_missing:
+            field.check(split.records, "the teacher's labels")
+    val = data.evaluated["val"].records
+    for line in problems.summarise(near_copies.between(split.records, val, "--unlabelled", "val")):
+        log.warning(line)
+    renames = params.input.replace({"classes": data.classes}).renames
+    return datasets.with_classes(split, renames).records
