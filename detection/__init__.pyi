@@ -6,6 +6,7 @@ from configs.section import Section as Section, setting as setting
 from configs.task import ImageSpec as ImageSpec, Task as Task
 from dataloader.fields import Warp as Warp
 from dataloader.pipeline import Examples as Examples
+from detection.comparing.compare import compare as compare
 from detection.data.inspection import inspect as inspect
 from detection.errors import (
     ExportError as ExportError,
@@ -18,6 +19,7 @@ from detection.exporting.export import export as export
 from detection.fields import Canvas as Canvas, Field as Field
 from detection.hooks.base import Hook as Hook
 from detection.hooks.triggers import Every as Every, NewBest as NewBest, NoGain as NoGain
+from detection.labelling.suggest import suggest as suggest
 from detection.predicting.detector import Detector as Detector
 from detection.predicting.loading import load as load
 from detection.predicting.predict import predict as predict

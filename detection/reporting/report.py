@@ -9,8 +9,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 import detection
 from configs import recipes, validation, yaml_text
 from configs.errors import InputError, blaming
@@ -24,21 +22,13 @@ from dataloader.records import in_bulk
 from detection import terminal
 from detection.data import splits
 from detection.data.splits import Splits
-from detection.reporting import advice, charts, errors, outdated, scored_images
+from detection.reporting import advice, charts, errors, outdated, pages, scored_images
 from detection.storage import writer
 from detection.storage.run_folder import METRICS, SHOWN, RunFolder
 from modeling.weights import model_folder
 
 _PACKAGES = "tensorflow", "tf_keras", "tf-models-official", "numpy", "hotcoco"
 _WITHOUT_ERRORS = "The report cannot show the errors."
-_PAGES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent / "page"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_PAGES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def report(run: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
@@ -109,7 +99,8 @@ def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
     step = max((each["step"] for each in history), default=0)
     is_finished = (folder.last / METRICS).exists()
     figures = found.metrics if found else metrics
-    return _PAGES.get_template("index.html").render(
+    return pages.render(
+        "index.html",
         name=Path(folder.name).name or folder.name,
         settings=settings,
         step=step,
@@ -149,7 +140,7 @@ def _data_of(settings: dict[str, Any], folder: RunFolder) -> Splits:
         for name, kind in sections.items()
     }
     params = validation.validate(Params, tree | {"seed": settings["seed"]}, folder.params)
-    return splits.read(params, params.data.path or folder.demo_data, Task())
+    return splits.read(params, params.data.paths or folder.demo_data, Task())
 
 
 def _headline(metrics: dict[str, Any], followed: list[str]) -> list[str]:

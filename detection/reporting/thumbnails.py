@@ -20,10 +20,10 @@ def of(record: Record, side: int, windows: Sequence[Window | None] = (None,)) ->
         image = Image.fromarray(images.picture_of(record))
     except InputError:
         return ["data:,"] * len(windows)
-    return [_encoded(image.crop(window), side) for window in windows]
+    return [encoded(image.crop(window), side) for window in windows]
 
 
-def _encoded(image: Image.Image, side: int) -> str:
+def encoded(image: Image.Image, side: int) -> str:
     image.thumbnail((side, side))
     for quality in (75, 40, 15):
         image.save(content := io.BytesIO(), "JPEG", quality=quality)

@@ -1,0 +1,84 @@
+"""The images on which the models' detections differ most, drawn for the comparison's page."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataloader import images
+from dataloader.records import Record, Split
+from detection import fields
+from detection.predicting import drawing
+from detection.predicting.detector import Detector
+from detection.reporting import thumbnails
+from detection.reporting.comparison import MATCH_FROM, Compared
+from modeling.detections import Detections
+from modeling.fields.boxes import iou
+
+_SHOWN, _SIDE = 12, 560  # images, and their longer side in pixels
+
+
+class Row(NamedTuple):
+    name: str
+    disputed: int  # detections that the first model or a later one has alone
+    pictures: list[str]  # of the labels, and then of each model
+    mistakes: list[int]  # of each model
+
+
+def greatest(
+    detectors: Sequence[Detector],
+    truths: Sequence[Split],
+    results: Sequence[list[Any]],
+    classes: list[str],
+) -> list[Row]:
+    """Each model is taken at its own threshold, as `predict` would use it."""
+    by_image = list(
+        zip(*map(_kept, detectors, truths, results, [classes] * len(truths)), strict=True)
+    )
+    disputes = [sum(_unshared(first, each) for each in later) for first, *later in by_image]
+    names = list(
+        dict.fromkeys([*classes, *(name for each in detectors for name in each.class_names)])
+    )
+    rows = []
+    for index in sorted(np.flatnonzero(disputes), key=lambda row: -disputes[row])[:_SHOWN]:
+        views, record = by_image[index], by_image[index][0].record
+        shown = [fields.labelled(record), *map(_as_detections, detectors, views)]
+        pixels = images.picture_of(record)
+        drawn = (drawing.draw(pixels, x, names, k > 0, _SIDE) for k, x in enumerate(shown))
+        mistakes = [each.mistakes(1e-9).total() for each in views]
+        pictures = [thumbnails.encoded(each, _SIDE) for each in drawn]
+        rows.append(Row(record.path.name, disputes[index], pictures, mistakes))
+    return rows
+
+
+def _kept(
+    detector: Detector, truth: Split, results: list[Any], classes: list[str]
+) -> list[Compared]:
+    names = {id_: name for name, id_ in truth.category_ids.items() if name in classes}
+    by_id = defaultdict(list)
+    for each in sorted(results, key=lambda result: -result["score"]):
+        if each["score"] >= detector.min_score and each["category_id"] in names:
+            by_id[each["image_id"]].append(each)
+
+    def compared(record: Record) -> Compared:
+        own = by_id[record.id]
+        return Compared(record, own, [names[each["category_id"]] for each in own])
+
+    return [*map(compared, truth.records)]
+
+
+def _unshared(one: Compared, other: Compared) -> int:
+    same_class = np.array(one.names, object)[:, None] == np.array(other.names, object)
+    alike = (iou(one.boxes, other.boxes) >= MATCH_FROM) & same_class
+    return int((~alike.any(axis=1)).sum() + (~alike.any(axis=0)).sum())
+
+
+def _as_detections(detector: Detector, view: Compared) -> Detections:
+    size, values = (view.record.height, view.record.width), {}
+    for key in detector.fields:
+        field = fields.of(key)
+        values[key] = field.stack(
+            [field.from_coco(x.get(field.coco_key), size) for x in view.results]
+        )
+    return Detections.from_fields(values, view.scores, [(name, name) for name in view.names], size)
