@@ -42,6 +42,11 @@ def turned_corners(centre: Sequence[float], size: Sequence[float], radians: floa
     return corners
 
 
+def rectangle_around(points: np.ndarray) -> np.ndarray:
+    """The corners [4, 2] of the smallest rectangle, at any angle, around points of x and y."""
+    return cv2.boxPoints(cv2.minAreaRect(points.reshape(-1, 2).astype(np.float32)))
+
+
 def around_turned(
     centre: Sequence[float], size: Sequence[float], radians: float
 ) -> tuple[float, float, float, float]:

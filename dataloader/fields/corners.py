@@ -9,6 +9,7 @@ import numpy as np
 from configs.errors import InputError
 from configs.schema import Params
 from dataloader import masks
+from dataloader.affine import rectangle_around
 from dataloader.checks.corners import of as stated
 from dataloader.fields import Field, Warp
 from dataloader.records import Object, Record
@@ -25,7 +26,9 @@ class Corners(Field):
         if corners := stated(each):
             return corners
         if each.mask and (outlines := masks.outlines(each.mask)):
-            return _rectangle(np.concatenate(outlines)).astype(float).round(2).ravel().tolist()
+            return (
+                rectangle_around(np.concatenate(outlines)).astype(float).round(2).ravel().tolist()
+            )
         y0, x0, y1, x1 = each.box
         return [x0, y0, x1, y0, x1, y1, x0, y1]
 
@@ -40,7 +43,7 @@ class Corners(Field):
 
     def load(self, record: Record, params: Params) -> np.ndarray:
         """Corners that were placed one by one, as DOTA's are, give their smallest rectangle."""
-        rectangles = [_rectangle(each) for each in super().load(record, params)]
+        rectangles = [rectangle_around(each) for each in super().load(record, params)]
         return np.array(rectangles, np.float32).reshape(-1, *self.shape)
 
     def outlines(self, values: np.ndarray, boxes: np.ndarray) -> dict[int, np.ndarray]:
@@ -56,7 +59,3 @@ class Corners(Field):
     def warp(self, values: np.ndarray, warp: Warp) -> np.ndarray:
         """They are never clipped: an object at the edge is learnt with its whole rectangle."""
         return (values @ warp.matrix[:2, :2].T + warp.matrix[:2, 2]).astype(np.float32)
-
-
-def _rectangle(points: np.ndarray) -> np.ndarray:
-    return cv2.boxPoints(cv2.minAreaRect(points.reshape(-1, 2).astype(np.float32)))

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import cv2
 import numpy as np
 from pycocotools import mask as rle
 
@@ -63,7 +62,7 @@ def corners_around(outlines: Sequence[Sequence[float]]) -> list[float]:
     """An outline of four points as it is, or else the smallest rectangle around the points."""
     points = np.concatenate(outlines, dtype=float).reshape(-1, 2)
     if len(points) != 4:
-        points = cv2.boxPoints(cv2.minAreaRect(points.astype(np.float32)))
+        points = affine.rectangle_around(points)
     return [float(each) for each in points.ravel()]
 
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import ImageDraw
 
-from dataloader import masks
+from dataloader import affine, masks
 from dataloader.fields import corners as labels
 from dataloader.records import Object
 from detection.fields import Canvas, Field, Table
@@ -29,7 +29,7 @@ class Corners(labels.Corners, predictions.Corners, Field):
 
     def join_tiles(self, pieces: list[Any], windows: np.ndarray, size: tuple[int, int]) -> Any:
         placed = (pieces + windows[:, None, :2]).astype(np.float32)
-        return cv2.boxPoints(cv2.minAreaRect(placed.reshape(-1, 2))) if pieces[1:] else placed[0]
+        return affine.rectangle_around(placed) if pieces[1:] else placed[0]
 
     def are_apart(self, one: Any, other: Any) -> bool:
         """Slanted objects that lie side by side have much the same upright box."""
