@@ -88,6 +88,8 @@ def build_optimizer(
     rule = type(_OPTIMIZERS[kind].__name__, (_ByVariable, _OPTIMIZERS[kind]), by_variable)
     return rule(
         learning_rate=schedule,
+        # Keras would compile each variable's update apart wherever it sees a GPU.
+        jit_compile=False,
         global_clipnorm=train.gradient_clip_norm or None,
         clipvalue=train.gradient_clip_value or None,
         **{name: value for name, value in options.items() if value is not None},

@@ -81,4 +81,5 @@ def _over_later_chunks(update: Callable[[Any, tf.Tensor], Any], state: Any, real
         lambda index, state: (index + 1, update(state, index)),
         (tf.constant(1), state),
         parallel_iterations=1,
+        maximum_iterations=(real.shape[1] - 1) // _CHUNK,
     )[1]

@@ -17,20 +17,26 @@ def match(cost: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
     _, rows, columns = cost.shape
     cost = tf.where(tf.math.is_finite(cost), cost, 0.0)  # a non-finite step must still end
     valid &= tf.cumsum(tf.cast(valid, tf.int32), axis=1) <= columns
-    needed = tf.reduce_max(tf.where(valid, tf.range(rows) + 1, 0))
-    prices = tf.zeros_like(cost[:, 0])
-    _, owners, _ = tf.while_loop(
-        lambda row, *_: row < needed,
-        lambda row, *state: (row + 1, *_add_row(cost, row, tf.gather(valid, row, axis=1), *state)),
-        (tf.constant(0), tf.cast(prices, tf.int32) - 1, prices),
-    )
-    return owners
+    # Every row claims its cheapest column at once. Only those that lose it need a search.
+    claims = valid[..., None] & (tf.argmin(cost, 2, tf.int32)[..., None] == tf.range(columns))
+    owners = tf.reduce_max(tf.where(claims, tf.range(rows)[:, None], -1), axis=1)
+    waiting = valid & ~tf.reduce_any(owners[:, None] == tf.range(rows)[:, None], axis=2)
+
+    def add_next(waiting: tf.Tensor, *state: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        row = tf.argmax(tf.cast(waiting, tf.int32), axis=1, output_type=tf.int32)
+        rest = waiting & (tf.range(rows) != row[:, None])
+        return rest, *_add_row(cost, row, tf.reduce_any(waiting, axis=1), *state)
+
+    start = waiting, owners, tf.zeros_like(cost[:, 0])
+    return tf.while_loop(
+        lambda waiting, *_: tf.reduce_any(waiting), add_next, start, maximum_iterations=rows
+    )[1]
 
 
 def _add_row(
     cost: tf.Tensor, row: tf.Tensor, valid: tf.Tensor, owners: tf.Tensor, prices: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Dijkstra's search from `row` to a free column, and then every row on the way moves up one.
+    """Dijkstra's search from an image's `row` to a free column. Every row on the way moves up one.
 
     `prices` are the columns' dual variables, which keep every reduced cost from being negative.
     """
@@ -53,8 +59,8 @@ def _add_row(
         return active, end, tf.where(shorter, onward, distance), via, seen
 
     nowhere = tf.zeros_like(owners) - 1
-    start = valid, nowhere[:, 0], tf.gather(cost, row, axis=1) - prices, nowhere, nowhere > 0
-    limit = cost.shape[2] + 1
+    start = valid, nowhere[:, 0], at(cost, row) - prices, nowhere, nowhere > 0
+    limit = min(cost.shape[1:]) + 1  # a path meets only columns that have a row, and then ends
     _, end, distance, via, seen = tf.while_loop(
         lambda active, *_: tf.reduce_any(active), settle_nearest, start, maximum_iterations=limit
     )
@@ -64,5 +70,10 @@ def _add_row(
         newcomer = tf.where(before >= 0, at(owners, before), row)
         return before, tf.where(columns == column[:, None], newcomer[:, None], moved)
 
-    _, moved = tf.while_loop(lambda column, _: tf.reduce_any(column >= 0), move_up, (end, owners))
+    _, moved = tf.while_loop(
+        lambda column, _: tf.reduce_any(column >= 0),
+        move_up,
+        (end, owners),
+        maximum_iterations=limit,
+    )
     return moved, prices + tf.where(seen, distance - at(distance, end)[:, None], 0.0)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from configs.schema import Postprocess
 from configs.section import resolved
-from modeling.ops import boxes as box_ops, chunks
+from modeling.ops import boxes as box_ops, chunks, tiled_nms
 from modeling.ops.batches import each_image
 
 _VOTED_AT_ONCE = 1024  # detections; more take a loop
@@ -25,13 +25,15 @@ def suppress(
 
     Returns the survivors' indices by falling score, [batch, limit], and which of them are valid.
     """
+    if tf.__internal__.get_enclosing_xla_context():
+        return tiled_nms.suppress(boxes, scores, groups, limit, iou_threshold, score_threshold)
     # Batched NMS: with these offsets, boxes of two groups never overlap, so one call serves all.
     reach = tf.reduce_max(boxes, axis=[1, 2], keepdims=True) + 1
     apart = boxes + tf.cast(groups, tf.float32)[..., None] * reach
     most = min(limit, scores.shape[1])
 
     def one_image(image: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        # Only this form, with padded output, means the same in XLA, LiteRT and ONNX.
+        # Only this form, with padded output, means the same in LiteRT and ONNX.
         indices, count = tf.raw_ops.NonMaxSuppressionV4(
             boxes=image[0],
             scores=image[1],
@@ -108,4 +110,6 @@ def _voted(
     weights = tf.cast(agreeing, tf.float32) * tf.square(scores)[:, None]
     own = 1e-9  # for a box that has no voter
     total = tf.reduce_sum(weights, axis=-1, keepdims=True) + own
-    return (weights @ boxes + own * kept["boxes"]) / total
+    # In a product of matrices, a GPU would round the pixels to 10 bits, and a TPU to 7.
+    sums = [tf.reduce_sum(weights * boxes[:, None, :, edge], axis=-1) for edge in range(4)]
+    return (tf.stack(sums, axis=-1) + own * kept["boxes"]) / total
