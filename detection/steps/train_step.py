@@ -14,6 +14,7 @@ _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_DOUBLES_EVERY = 1000
 _IN_ORDER = {"parallel_iterations": 1}
 Sums = tuple[Tensors, list[tf.Tensor]]  # losses and gradients
+_Updated = tuple[Tensors, Any, tf.Tensor]  # the values, the gradients, and the wait for input
 
 
 class Outcome(NamedTuple):
@@ -36,7 +37,8 @@ class TrainStep:
     def __init__(
         self, model: Model, strategy: tf.distribute.Strategy, after_update: Callable | None = None
     ) -> None:
-        self._model, self._strategy, self._after_update = model, strategy, after_update
+        self._model, self._strategy = model, strategy
+        self._after_update = after_update or (lambda: None)
         self.freezer = Freezer(model)
         self.optimizer = model.build_optimizer()
         self.optimizer.build(self.freezer.ever_trained)
@@ -82,8 +84,25 @@ class TrainStep:
         )[0]
 
     def _update(self, batches: Iterator[Tensors]) -> Outcome:
-        strategy, statistics = self._strategy, self.freezer.statistics
-        before = strategy.run(lambda: [tf.identity(each) for each in statistics])
+        on_tpu = self._model.params.strategy_type == "tpu"
+        values, gradients, waited = (self._in_one_run if on_tpu else self._in_stages)(batches)
+        finite = _is_finite(values)
+        finite_loss = tf.math.is_finite(values["total_loss"])
+        overflowed = finite_loss & ~finite & (self.loss_scale > 1) & self._scaled
+        if self._scaled:
+            grow = finite & (self.optimizer.iterations % _LOSS_SCALE_DOUBLES_EVERY == 0)
+            factor = tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
+            self.loss_scale.assign(self.loss_scale * factor)
+
+        named = {}
+        if self._model.params.summary.histograms_every:
+            local = self._strategy.experimental_local_results(gradients)[0]
+            named = {each.name: g for each, g in zip(self.freezer.trained, local, strict=True)}
+        return Outcome(tf.cast(finite, tf.int32), ~finite, overflowed, values, waited, named)
+
+    def _in_stages(self, batches: Iterator[Tensors]) -> _Updated:
+        """Mirrored replicas cannot meet within a loop or a branch, so those stay outside them."""
+        strategy, before = self._strategy, self._strategy.run(self._statistics)
 
         def add_batch(sums: Sums | None, waited: tf.Tensor) -> tuple[Sums, tf.Tensor]:
             batch, seconds = _timed_next(batches)
@@ -96,34 +115,54 @@ class TrainStep:
                 lambda *_: True, add_batch, (sums, waited), maximum_iterations=more, **_IN_ORDER
             )
         values, gradients = strategy.run(self._average, (sums,))
-        values = strategy.experimental_local_results(values)[0]
-        rate = self.optimizer._learning_rate  # the public attribute lags a step behind
-        values["learning_rate"] = rate(self.optimizer.iterations) if callable(rate) else rate + 0
-
-        finite_loss = tf.math.is_finite(values["total_loss"])
-        finite = finite_loss & tf.math.is_finite(values["gradient_norm"])
-        overflowed = finite_loss & ~finite & (self.loss_scale > 1) & self._scaled
+        values = strategy.experimental_local_results(values)[0] | self._rate()
 
         def apply() -> None:
             strategy.run(self.apply, (gradients,))
-            if self._after_update:
-                self._after_update()
+            self._after_update()
 
-        def restore_statistics(old: list[tf.Tensor]) -> None:
-            for variable, value in zip(statistics, old, strict=True):
-                variable.assign(value)
+        tf.cond(_is_finite(values), apply, lambda: strategy.run(self._restore, (before,)) and None)
+        return values, gradients, waited
 
-        tf.cond(finite, apply, lambda: strategy.run(restore_statistics, (before,)) and None)
-        if self._scaled:
-            grow = finite & (self.optimizer.iterations % _LOSS_SCALE_DOUBLES_EVERY == 0)
-            factor = tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
-            self.loss_scale.assign(self.loss_scale * factor)
+    def _in_one_run(self, batches: Iterator[Tensors]) -> _Updated:
+        """Each `run` is a program of its own on a TPU, with a trip to the host between two."""
+        count, rate = self._model.params.train.accumulate_steps, self._rate()
+        taken, seconds = zip(*(_timed_next(batches) for _ in range(count)), strict=True)
 
-        named = {}
-        if self._model.params.summary.histograms_every:
-            local = strategy.experimental_local_results(gradients)[0]
-            named = {each.name: g for each, g in zip(self.freezer.trained, local, strict=True)}
-        return Outcome(tf.cast(finite, tf.int32), ~finite, overflowed, values, waited, named)
+        def update(own: Sequence[Tensors]) -> tuple[Tensors, list[tf.Tensor]]:
+            before, sums = self._statistics(), self._accumulate(None, own[0])
+            if count > 1:
+                stacked = tf.nest.map_structure(lambda *each: tf.stack(each), *own)
+
+                def add(index: tf.Tensor, sums: Sums) -> tuple[tf.Tensor, Sums]:
+                    batch = {key: tf.gather(each, index) for key, each in stacked.items()}
+                    return index + 1, self._accumulate(sums, batch)
+
+                _, sums = tf.while_loop(lambda k, _: k < count, add, (1, sums), **_IN_ORDER)
+            values, gradients = self._average(sums)
+            tf.cond(
+                _is_finite(values), lambda: self.apply(gradients), lambda: self._restore(before)
+            )
+            return values, gradients if self._model.params.summary.histograms_every else []
+
+        values, gradients = self._strategy.run(update, (taken,))
+        values = self._strategy.experimental_local_results(values)[0] | rate
+        tf.cond(_is_finite(values), self._run_after_update, lambda: None)
+        return values, gradients, tf.add_n(seconds)
+
+    def _run_after_update(self) -> None:
+        self._after_update()  # a branch must not return what a hook does
+
+    def _rate(self) -> Tensors:
+        rate = self.optimizer._learning_rate  # the public attribute lags a step behind
+        return {"learning_rate": rate(self.optimizer.iterations) if callable(rate) else rate + 0}
+
+    def _statistics(self) -> list[tf.Tensor]:
+        return [tf.identity(each) for each in self.freezer.statistics]
+
+    def _restore(self, statistics: list[tf.Tensor]) -> None:
+        for variable, value in zip(self.freezer.statistics, statistics, strict=True):
+            variable.assign(value)
 
     def _accumulate(self, sums: Sums | None, batch: Tensors) -> Sums:
         new = self._backward(batch)
@@ -178,6 +217,10 @@ def _choose_convolutions(model: Model, trained: Sequence[tf.Variable]) -> None:
     for layer in model.network.submodules:
         if isinstance(layer, Conv) and layer.built:
             layer.by_winograd = suits and id(layer.kernel) in on_cpu
+
+
+def _is_finite(values: Tensors) -> tf.Tensor:
+    return tf.math.is_finite(values["total_loss"]) & tf.math.is_finite(values["gradient_norm"])
 
 
 def _timed_next(batches: Iterator[Tensors]) -> tuple[Tensors, tf.Tensor]:
