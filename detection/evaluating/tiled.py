@@ -1,5 +1,6 @@
 """Scores whole images from the detections on their tiles."""
 
+from collections.abc import Collection
 from typing import Any
 
 from configs.errors import InputError
@@ -45,6 +46,9 @@ class _Merging(Evaluator):
             if len(self._waiting) == len(windows):
                 self._evaluator.add(image_row, tiles.merge(self._waiting, windows, min_score=0))
                 self._waiting = []
+
+    def needed_labels(self) -> Collection[str] | None:
+        return self._evaluator.needed_labels()
 
     def result(self) -> Metrics:
         return self._evaluator.result()

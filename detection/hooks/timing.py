@@ -120,7 +120,8 @@ def _save_seconds(executor: Executor) -> float:
 def _evaluation_seconds(executor: Executor) -> tuple[float, float]:
     """The first evaluation's warm-up time, and the time of each evaluation."""
     pipelines, eval_step = [*executor.evaluated.values()], executor.eval_step
-    evaluator, batches = eval_step.evaluator(pipelines[0]), eval_step.batches(pipelines[0])
+    evaluator = eval_step.evaluator(pipelines[0])
+    batches = eval_step.batches(pipelines[0], evaluator.needed_labels() if evaluator else ())
     if evaluator is None and not executor.params.eval.loss:
         return 0, 0
     times, clock = [], time.monotonic()

@@ -1,7 +1,8 @@
 """Runs a model over a set of examples, each exactly once, and scores it with its evaluator."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +23,8 @@ class EvalStep:
         if model.params.enable_xla is True:
             self._on_replica = tf.function(self._outputs, autograph=False, jit_compile=True)
         self.function = tf.function(self._next_outputs, autograph=False)
+        gather = functools.partial(tf.nest.map_structure, self._gathered)
+        self._gather = tf.function(lambda results: gather(results), autograph=False)
 
     def evaluator(self, pipeline: Pipeline) -> Evaluator | None:
         """A fresh evaluator for this set, or None for a model that has no metrics."""
@@ -41,19 +44,23 @@ class EvalStep:
             return Evaluation({}, None, [])
         samples: list[tuple[Arrays, Arrays]] = []
         losses: list[Arrays] = []
-        for labels, outputs, loss in self.batches(pipeline):
+        needed = evaluator.needed_labels() if evaluator else ()
+        for labels, outputs, loss in self.batches(pipeline, needed, samples):
             if evaluator:
                 evaluator.update(labels, outputs)
-            if len(samples) * self._settings.batch_size < self._settings.num_images_to_visualize:
-                samples.append((labels, outputs))
             losses.append(loss)
             on_batch()
         means = {k: float(np.concatenate([each[k] for each in losses]).mean()) for k in losses[0]}
         return Evaluation((evaluator.result() if evaluator else {}) | means, evaluator, samples)
 
-    def batches(self, pipeline: Pipeline) -> Iterator[tuple[Arrays, Arrays, Arrays]]:
+    def batches(
+        self,
+        pipeline: Pipeline,
+        needed: Collection[str] | None = None,  # the keys of the labels; None is all
+        samples: list[tuple[Arrays, Arrays]] | None = None,  # gets this worker's first examples
+    ) -> Iterator[tuple[Arrays, Arrays, Arrays]]:
         """Labels, outputs and each example's losses, without the rows that pad the last batch."""
-        size = self._settings.batch_size
+        size, wanted = self._settings.batch_size, self._settings.num_images_to_visualize
         if pipeline not in self._datasets:
             dataset = functools.partial(pipeline.evaluation, size)
             self._datasets[pipeline] = hardware.distributed(dataset, self._strategy)
@@ -61,23 +68,31 @@ class EvalStep:
         for remaining in range(len(pipeline.examples), 0, -size):
             try:
                 with pipeline.reporting_faults():
-                    results = self.function(batches)
+                    labels, outputs, losses = self.function(batches)
             except tf.errors.ResourceExhaustedError as error:
                 advice = "Lower eval.batch_size."
                 raise TrainingError(f"Out of memory in evaluation. {advice}") from error
-            yield tf.nest.map_structure(lambda each, n=remaining: each.numpy()[:n], results)
+            if samples is not None and wanted > 0:
+                samples.append(
+                    _first(remaining, tf.nest.map_structure(self._local, (labels, outputs)))
+                )
+                wanted -= len(tf.nest.flatten(samples[-1])[0])
+            labels = labels if needed is None else {key: labels[key] for key in needed}
+            yield _first(remaining, self._gather((labels, outputs, losses)))
 
     def _next_outputs(self, batches: Iterator[Tensors]) -> tuple[Tensors, Tensors, Tensors]:
         # Handed a compiled function itself, a strategy may compile all replicas into one program.
-        results = self._strategy.run(lambda batch: self._on_replica(batch), (next(batches),))
-        return tf.nest.map_structure(self._gathered, results)
+        return self._strategy.run(lambda batch: self._on_replica(batch), (next(batches),))
+
+    def _local(self, parts: tf.Tensor) -> tf.Tensor:
+        return tf.concat(self._strategy.experimental_local_results(parts), axis=0)
 
     def _gathered(self, parts: tf.Tensor) -> tf.Tensor:
         """Every replica's part of a batch, on every worker."""
         strategy = self._strategy
         here = strategy.experimental_local_results(parts)
         if len(here) == strategy.num_replicas_in_sync:
-            return tf.concat(here, axis=0)
+            return self._local(parts)
         dtype = here[0].dtype
         sendable = dtype if dtype.size >= 4 else tf.float32  # workers exchange no narrower type
         parts = strategy.run(lambda part: tf.cast(part, sendable), (parts,))
@@ -100,3 +115,7 @@ class EvalStep:
         names = losses(tf.nest.map_structure(lambda each: each[0], (batch, outputs)))
         signature = dict.fromkeys(names, tf.TensorSpec([]))
         return tf.map_fn(losses, (batch, outputs), fn_output_signature=signature)
+
+
+def _first(count: int, tensors: Any) -> Any:
+    return tf.nest.map_structure(lambda each: each.numpy()[:count], tensors)

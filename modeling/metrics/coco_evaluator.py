@@ -1,6 +1,6 @@
 """The evaluator of every detector."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from configs.task import Task
@@ -27,6 +27,12 @@ class CocoEvaluator(Evaluator):
     def update(self, labels: Arrays, outputs: Arrays) -> None:
         for row, each in zip(labels["row"], self.unbatch(labels, outputs), strict=True):
             self.add(row, each)
+
+    def needed_labels(self) -> Collection[str] | None:
+        readers = (
+            getattr(type(self), x) is getattr(CocoEvaluator, x) for x in ("update", "unbatch")
+        )
+        return ("row", "scale", "image_size") if all(readers) else None
 
     def unbatch(self, labels: Arrays, outputs: Arrays) -> Iterator[detections.Detections]:
         """The detections of each image in a batch, with the truth's categories."""

@@ -1,6 +1,7 @@
 """What the executor asks of an evaluator."""
 
 import abc
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,10 @@ class Evaluator(abc.ABC):
     @abc.abstractmethod
     def result(self) -> Metrics:
         """Numbers by name. None stands for a metric that the data does not define."""
+
+    def needed_labels(self) -> Collection[str] | None:
+        """The keys of `labels` that `update` reads, or None for all. Only these are gathered."""
+        return None
 
     def metric_names(self) -> list[str] | None:
         """The keys that `result` will have, if known after `reset`: a typo then fails early."""

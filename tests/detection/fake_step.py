@@ -35,7 +35,7 @@ def _update(step, rows, steps=1):
     return Outcome(int(finite), not finite, False, values, 0.0, {})
 
 
-def _predictions(step, pipeline):
+def _predictions(step, pipeline, *_):
     rows = np.arange(len(pipeline.examples))
     total = sum(each.sum() for each in step._model.network.get_weights())
     yield {"row": rows}, {"count": np.full(len(rows), total)}, {}
