@@ -24,3 +24,7 @@ def configure_libraries() -> None:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # we report a bad video ourselves
     # By default it uses oneDNN only on the newest CPUs, though the others gain a quarter too.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # By default it takes all of a GPU's memory, and leaves none to predict beside training.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # By default it fetches 64 MiB from a bucket for any read, and we read records at random.
+    os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")

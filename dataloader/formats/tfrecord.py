@@ -116,8 +116,8 @@ def _refuse_pixels(records: list[Record]) -> None:
 def _features_at(file: str, offset: int, length: int) -> Any:
     import tensorflow as tf
 
-    with blaming(file, ADVICE, tf.errors.OpError), tf.io.gfile.GFile(file, "rb") as stream:
-        stream.seek(offset)
+    with blaming(file, ADVICE, tf.errors.OpError):
+        (stream := tfrecord_index.opened(file, read_ahead=length)).seek(offset)
         return tf.train.Example.FromString(stream.read(length)).features.feature
 
 

@@ -19,6 +19,7 @@ from configs.errors import InputError, blaming
 Map = Callable[[Callable[[str], bytes], Sequence[str]], Iterable[bytes]]
 ADVICE = "It must be a whole, uncompressed TFRecord file in the Model Garden's schema."
 _PLACE = "detection/place"  # a feature of ours: the record's offset and length, the file's size
+_READ_AHEAD = 2**24  # bytes, in the pass that makes an index
 _SETTLED_SECONDS = 2  # a file's time is in whole seconds, so a newer one could change unnoticed
 _map: ContextVar[Map] = ContextVar("map", default=map)
 
@@ -48,6 +49,13 @@ def entries(files: Sequence[str]) -> Iterator[tuple[str, int, int, Any]]:
             yield file, offset, length, features
 
 
+def opened(file: str, read_ahead: int) -> Any:
+    """A stream with `read`, `seek` and a buffer of that many bytes. `GFile`'s has a fixed size."""
+    from tensorflow.python.lib.io import _pywrap_file_io
+
+    return _pywrap_file_io.BufferedInputStream(file, max(read_ahead, 1))
+
+
 def _index(file: str) -> bytes:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
@@ -74,17 +82,17 @@ def _without_pixels(file: str) -> Iterator[bytes]:
     """A record is its length in 8 bytes, a checksum in 4, the content, and another checksum."""
     import tensorflow as tf
 
-    with tf.io.gfile.GFile(file, "rb") as stream:
-        offset, size = 0, stream.size()
-        while offset < size:
-            (length,) = struct.unpack("<Q4x", stream.read(12))
-            if offset + length + 16 > size:
-                raise ValueError(f"the record at byte {offset} is cut short")
-            example = tf.train.Example.FromString(stream.read(length + 4)[:-4])
-            features = example.features.feature
-            for key in features.keys() & {"image/encoded", "image/object/mask"}:
-                pixels = features[key].bytes_list.value
-                pixels[:] = [b""] * len(pixels)
-            features[_PLACE].int64_list.value[:] = offset + 12, length, size
-            yield example.SerializeToString()
-            offset += length + 16
+    offset, size = 0, tf.io.gfile.stat(file).length
+    stream = opened(file, min(size, _READ_AHEAD))
+    while offset < size:
+        (length,) = struct.unpack("<Q4x", stream.read(12))
+        if offset + length + 16 > size:
+            raise ValueError(f"the record at byte {offset} is cut short")
+        example = tf.train.Example.FromString(stream.read(length + 4)[:-4])
+        features = example.features.feature
+        for key in features.keys() & {"image/encoded", "image/object/mask"}:
+            pixels = features[key].bytes_list.value
+            pixels[:] = [b""] * len(pixels)
+        features[_PLACE].int64_list.value[:] = offset + 12, length, size
+        yield example.SerializeToString()
+        offset += length + 16

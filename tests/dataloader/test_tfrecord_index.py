@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from tensorflow.python.lib.io import _pywrap_file_io
 
 from configs.errors import InputError
 from dataloader import datasets, images
@@ -66,3 +67,29 @@ def test_records_that_were_made_from_the_labels_beside_them_agree_with_those(tmp
     write_labels("voc", root, [[("cat", 10, 5, 50, 25)]])
     with pytest.raises(InputError, match=r"1\.png has other boxes"):
         datasets.read(root)
+
+
+def test_a_record_costs_at_most_twice_its_bytes(tmp_path, monkeypatch):
+    """The mock fills its buffers as TensorFlow's stream and its file system for buckets do."""
+    labels = write_coco(tmp_path / "a.json", [[[1, 1, 9, 9]]] * 6)
+    tfrecord.write(datasets.read(labels).splits["train"], str(tmp_path / "train"))
+    (split,) = datasets.read(str(tmp_path / "train-*")).splits.values()
+    fetched, real = [], _pywrap_file_io.BufferedInputStream
+    block = int(os.environ.get("GCS_READ_CACHE_BLOCK_SIZE_MB", "64")) * 2**20
+
+    class Bucket:
+        def __init__(self, file, buffer):
+            self._stream, self._buffer = real(file, buffer), buffer
+
+        def seek(self, offset):
+            fetched.append(max(1, block))  # it reads one byte, to see that the file is that long
+            self._stream.seek(offset)
+
+        def read(self, count):
+            fetched.extend([max(self._buffer, block)] * -(-count // self._buffer))
+            return self._stream.read(count)
+
+    monkeypatch.setattr(_pywrap_file_io, "BufferedInputStream", Bucket)
+    assert all(record.stored().shape == (40, 60, 3) for record in split.records)
+    used = sum(record.stored.length for record in split.records)
+    assert used <= sum(fetched) <= 2 * used
