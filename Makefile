@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-slow test-all lint docs lock
+.PHONY: install install-gpu demo test test-slow test-all lint docs lock
 
 install: .venv/installed
 
@@ -11,6 +11,10 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --requirement requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --editable . --config-settings editable_mode=compat
 	touch $@
+
+install-gpu: install
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[gpu]' \
+		--config-settings editable_mode=compat
 
 demo: install
 	$(BIN)/python train.py --config retinanet.yaml

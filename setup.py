@@ -18,10 +18,12 @@ setup(
     entry_points={"console_scripts": ["detection = detection.cli:main"]},
     install_requires=[
         # The Model Garden's release fixes those of TensorFlow and Keras 2.
-        "tf-models-official>=2.20,<2.21",
+        # It needs tensorflow-text, which has no wheel for Windows.
+        "tf-models-official>=2.20,<2.21; sys_platform != 'win32'",
         "tensorflow>=2.20,<2.21",
         "tf_keras>=2.20,<2.21",
         "ai-edge-litert>=1.2",
+        "cloudpickle>=3",  # sends a notebook's classes to the processes that load examples
         "filelock>=3.13",
         "hotcoco>=1.3,<2",
         "huggingface_hub>=0.30",
@@ -42,10 +44,11 @@ setup(
         "typing_extensions>=4.8",
     ],
     extras_require={
+        "gpu": ["tensorflow[and-cuda]>=2.20,<2.21; sys_platform == 'linux'"],
         "onnx": ["onnxruntime>=1.19", "tf2onnx>=1.17"],
         "dev": [
             *("import-linter>=2.18", "mypy", "ruff", "types-PyYAML"),
-            *("playwright", "pytest", "pytest-xdist", "scipy", "shapely"),
+            *("motpy", "playwright", "psutil", "pytest", "pytest-xdist", "scipy", "shapely"),
         ],
     },
 )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 _INTERRUPTED = 128 + signal.SIGINT
+_BROKEN_PIPE = 128 + 13  # SIGPIPE, which Windows has no name for
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,4 +64,4 @@ def _run(argv: Sequence[str] | None) -> int:
         return 128 + stop.signal_number
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE

@@ -182,7 +182,7 @@ def _checksum(path: Path) -> str:
 def _flush(path: Path) -> None:
     """Some file systems report a full disk only now."""
     for each in _files(path):
-        with each.open("rb") as file:
+        with each.open("rb+") as file:  # Windows flushes only what is open for writing
             os.fsync(file.fileno())
 
 

@@ -1,9 +1,11 @@
 """The backbones of the Model Garden's `official.vision` that return features by level."""
 
+import importlib.util
+
 import tensorflow as tf
 import tf_keras
 
-from configs.errors import blaming
+from configs.errors import InputError, blaming
 from configs.schema import Params
 from modeling.architecture.backbone import Backbone
 from modeling.architecture.layers import Features
@@ -14,6 +16,11 @@ class ModelGarden(Backbone):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self._params = params
+        if importlib.util.find_spec("official") is None:
+            raise InputError(
+                f"The backbone {params.architecture.backbone} needs tf-models-official, which does "
+                "not install on native Windows. Use WSL 2, or a backbone such as resnet."
+            )
 
     def build(self, shape: tf.TensorShape) -> None:
         # Importing these takes seconds, which users of the other backbones are spared.
