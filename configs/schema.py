@@ -150,7 +150,11 @@ class Input(Section):
     match_threshold: Fraction = setting(0.5, "The lowest IoU of a positive anchor.")
     unmatched_threshold: Fraction = setting(0.5, "Anchors below this IoU are negative.")
     strict: bool = setting(False, "Refuse faulty images and labels instead of skipping them.")
-    cache_megabytes: Natural = setting(1024, "The size of the decoded-image cache, in megabytes.")
+    cache_megabytes: Natural = setting(1024, "The size of each process's cache of decoded images.")
+    workers: Natural | Auto = setting(
+        "auto",
+        "The processes that load training examples; 0 uses threads, as `auto` does on a CPU.",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -29,6 +29,16 @@ def would_run(reference: str) -> bool:
     return bool(place) and place not in sys.modules
 
 
+def loaded_files() -> list[str]:
+    """The files that `find` has run. `import` cannot find them, as they go by their paths."""
+    return [name for name in list(sys.modules) if name.endswith(".py") and os.path.isabs(name)]
+
+
+def load_files(paths: list[str]) -> None:
+    for path in paths:
+        _module(path, "A class")
+
+
 def _module(place: str, key: str) -> ModuleType:
     is_file = place.endswith(".py")
     name = str(Path(place).resolve()) if is_file else place

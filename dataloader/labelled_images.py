@@ -1,19 +1,21 @@
 """A split's records as a detector's examples: decoded, augmented, resized and padded."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
 from configs.schema import Input, Params
 from configs.section import resolved
 from configs.task import Task
-from dataloader import affine, fields, resize, statistics
+from dataloader import affine, fields, sizes, statistics
 from dataloader.augmentation import augment
+from dataloader.examples import Arrays, Batch, Examples
 from dataloader.formats import coco
-from dataloader.pipeline import Arrays, Batch, Examples
 from dataloader.records import Split
 from dataloader.scenes import Scene, Scenes
+
+if TYPE_CHECKING:  # a process that only loads examples does without it
+    import tensorflow as tf
 
 
 class LabelledImages(Examples):
@@ -45,7 +47,9 @@ class LabelledImages(Examples):
     def repeat_factors(self) -> np.ndarray | None:
         return statistics.repeat_factors(self.split, self._settings.repeat_factor_threshold)
 
-    def spec(self) -> dict[str, tf.TensorSpec]:
+    def spec(self) -> dict[str, "tf.TensorSpec"]:
+        import tensorflow as tf
+
         channels = self._task.image.channels
         return super().spec() | {"images": tf.TensorSpec([None, None, channels], tf.uint8)}
 
@@ -58,6 +62,8 @@ class LabelledImages(Examples):
         return self._augmented(row, self._plain_settings, rng)
 
     def finish(self, example: Batch) -> Batch:
+        from dataloader import resize
+
         return example | resize.to_size(example["images"], example["image_size"], self._settings)
 
     def _augmented(self, row: int, settings: Input, rng: np.random.Generator) -> Arrays:
@@ -77,7 +83,7 @@ class LabelledImages(Examples):
         if len(scene.classes) > limit:  # the run has warned of it; crowds go first
             scene = scene.keeping(np.argsort(scene.crowd, kind="stable")[:limit])
         image, original = scene.image, np.array(scene.image.shape[:2], np.float32)
-        size = resize.fitted_size(original, self._settings, np.float32(scene.zoom), np)
+        size = sizes.fitted(original, self._settings, np.float32(scene.zoom), np)
         scene = scene.warped(np.empty((*size.astype(int), 0)), affine.upright(size / original))
         flags = {"classes": scene.classes, "valid": ~scene.crowd, "crowd": scene.crowd}
         example = {key: fields.padded(values, limit) for key, values in flags.items()}

@@ -1,8 +1,6 @@
 """Batches of any kind of example. What comes next is a pure function of (seed, position)."""
 
-import abc
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -12,76 +10,36 @@ import tensorflow as tf
 
 from configs.errors import InputError
 from dataloader import cores
+from dataloader.examples import Arrays, Batch, Examples, Order
+from dataloader.workers import WorkerError, Workers
 
-Arrays = dict[str, np.ndarray]
-Batch = dict[str, tf.Tensor]
-Share: TypeAlias = tf.distribute.InputContext | None  # this worker's part of each batch
-
-
-class Examples(abc.ABC):
-    """A source of examples, by row number.
-
-    The pipeline adds two entries to each: `row`, which is -1 where it pads the last batch of an
-    evaluation, and `seed`, int32 [2], for whatever the model samples.
-    """
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def load(self, row: int, rng: np.random.Generator | None) -> Arrays:
-        """One example, augmented by `rng` if there is one. Several threads call this at once."""
-
-    def load_plain(self, row: int, rng: np.random.Generator) -> Arrays:
-        """Replaces `load` in the last part of the run, which `input.aug_plain_ending` sets."""
-        return self.load(row, rng)
-
-    def finish(self, example: Batch) -> Batch:
-        """Processes a loaded example in TensorFlow, and may give an entry its static shape."""
-        return example
-
-    def spec(self) -> dict[str, tf.TensorSpec]:
-        """The shapes and types of what `load` returns; by default those of the first example."""
-        arrays = self.load(0, None)
-        return {key: tf.TensorSpec(np.shape(each), each.dtype) for key, each in arrays.items()}
-
-    def repeat_factors(self) -> np.ndarray | None:
-        """Each row's oversampling factor, as float [rows]; None takes each once per epoch."""
-        return None
-
-    def arranged(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """An epoch's shuffled rows. Examples that share a large file may bring theirs together."""
-        return rows
-
-    def adapt(self, evaluator: Any) -> Any:
-        """The model's evaluator, or a wrapper of it where several rows are scored as one."""
-        return evaluator
-
-    def truth(self) -> object:
-        """The ground truth that an evaluator's `reset` is given."""
-        return self
-
-    def name(self, row: int) -> str:
-        """The example's name in messages."""
-        return f"example {row}"
+Share: TypeAlias = tf.distribute.InputContext | None  # this machine's part of each batch
+_CALLS_A_WORKER = 2  # the second waits its turn, so that no worker stands idle behind a slow one
 
 
 class Pipeline:
     """Turns `Examples` into `tf.data` sets of batches with static shapes.
 
-    Training's examples are the plain ones from the position `plain_from` on.
+    Training's examples are the plain ones from the position `plain_from` on. They are loaded by
+    that many `workers`, which are processes, or else on threads, as evaluation's always are.
     """
 
-    def __init__(self, examples: Examples, seed: int = 0, plain_from: float = math.inf) -> None:
-        self.examples, self._seed, self.plain_from = examples, seed, plain_from
-        factors = examples.repeat_factors()
-        self._ends = np.cumsum(np.ones(len(examples)) if factors is None else factors)
-        self._order = functools.lru_cache(maxsize=2)(self._shuffled)
-        self._fault: InputError | None = None
+    def __init__(
+        self, examples: Examples, seed: int = 0, plain_from: float = math.inf, workers: int = 0
+    ) -> None:
+        self.examples, self.plain_from, self._order = examples, plain_from, Order(examples, seed)
+        self._workers = Workers.started(self._order, workers)
+        self._fault: InputError | WorkerError | None = None
+
+    def close(self) -> None:
+        """Ends the workers. Later batches are loaded on threads."""
+        if self._workers:
+            self._workers.close()
+        self._workers = None
 
     @contextlib.contextmanager
     def reporting_faults(self) -> Iterator[None]:
-        """tf.data passes an exception on as text. This raises the original `InputError` again."""
+        """tf.data passes an exception on as text. This raises the original again."""
         try:
             yield
         except tf.errors.OpError:
@@ -91,23 +49,21 @@ class Pipeline:
 
     def row_at(self, position: int) -> int:
         """The row that training takes after `position` others. Each pass takes every row."""
-        epoch, index = divmod(position, int(self._ends[-1]))
-        return int(self._order(epoch)[index])
+        return self._order.row_at(position)
 
     def training(self, batch_size: int, position: int = 0, share: Share = None) -> tf.data.Dataset:
         """Augmented batches without end, starting `position` examples into the run.
 
-        With `share`, these are one worker's parts of them, one for each of its devices in turn.
+        With `share`, these are one machine's parts of them, one for each of its devices in turn.
         """
-
-        def example(position: int) -> Arrays:
-            rng = np.random.default_rng([self._seed, 1, position])
-            row = self.row_at(position)
-            seed = rng.integers(2**31, size=2, dtype=np.int32)
-            load = self.examples.load if position < self.plain_from else self.examples.load_plain
-            return load(row, rng) | {"row": np.array(row, np.int32), "seed": seed}
-
-        return self._batches(tf.data.Dataset.range(position, 2**62), example, batch_size, share)
+        positions, size = _shared(tf.data.Dataset.range(position, 2**62), batch_size, share)
+        if self._workers:
+            batches = self._in_workers(positions, self._workers, size)
+            return _prefetched(batches, share, _CALLS_A_WORKER * len(self._workers))
+        batches = self._on_threads(
+            positions, lambda x: self._order.example(x, self.plain_from), size
+        )
+        return _prefetched(batches, share)
 
     def evaluation(self, batch_size: int, share: Share = None) -> tf.data.Dataset:
         """Every example in order and unchanged, padded to whole batches; then the same again."""
@@ -118,47 +74,96 @@ class Pipeline:
             added = {"row": number, "seed": np.array([0, row], np.int32)}
             return self.examples.load(min(row, count - 1), None) | added
 
-        padded = count + -count % batch_size
-        return self._batches(tf.data.Dataset.range(padded), example, batch_size, share)
+        rows, size = _shared(tf.data.Dataset.range(count + -count % batch_size), batch_size, share)
+        return _prefetched(self._on_threads(rows, example, size), share)
 
-    def _shuffled(self, epoch: int) -> np.ndarray:
-        rng = np.random.default_rng([self._seed, 0, epoch])
-        order = rng.permutation(int(self._ends[-1]))
-        # Evenly spaced points give each row its factor, rounded up or down at random.
-        rows = np.searchsorted(self._ends, order + rng.random(), side="right")
-        return self.examples.arranged(rows, rng)
-
-    def _batches(
-        self, numbers: tf.data.Dataset, load: Callable[[int], Arrays], batch_size: int, share: Share
+    def _on_threads(
+        self, numbers: tf.data.Dataset, load: Callable[[int], Arrays], batch_size: int
     ) -> tf.data.Dataset:
-        if share:
-            workers, worker = share.num_input_pipelines, share.input_pipeline_id
-            numbers = numbers.batch(batch_size // workers).shard(workers, worker).unbatch()
-            batch_size = share.get_per_replica_batch_size(batch_size)
-        added = {"row": tf.TensorSpec([], tf.int32), "seed": tf.TensorSpec([2], tf.int32)}
-        spec = self.examples.spec() | added
+        spec = self._spec()
 
-        def on_host(number: np.int64) -> list[np.ndarray]:
-            try:
-                arrays = load(int(number))
-            except InputError as error:
-                self._fault = error
-                raise
-            return [arrays[key] for key in spec]
+        def arrays(number: np.int64) -> list[np.ndarray]:
+            return [*map(load(int(number)).__getitem__, spec)]
 
         @tf.autograph.experimental.do_not_convert
-        def in_graph(number: tf.Tensor) -> Batch:
-            tensors = tf.numpy_function(on_host, [number], [each.dtype for each in spec.values()])
-            named = zip(spec, tensors, strict=True)
-            return self.examples.finish({k: tf.ensure_shape(v, spec[k].shape) for k, v in named})
+        def example(number: tf.Tensor) -> Batch:
+            tensors = self._from_host(arrays, number, [*spec.values()])
+            return self.examples.finish(dict(zip(spec, tensors, strict=True)))
 
-        # Only for a data set that never ends does tf.distribute keep the batch size static.
-        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-        numbers = numbers.repeat().apply(endless)
-        examples = numbers.map(in_graph, num_parallel_calls=cores.available(), deterministic=True)
-        # On threads of its own, loading need not queue behind the step's operations.
-        options = tf.data.Options()
-        options.threading.private_threadpool_size = cores.available()
-        # There is nothing to tune, and closing an iterator can wait out the tuner's long sleep.
-        options.autotune.enabled = False
-        return examples.batch(batch_size, drop_remainder=True).prefetch(2).with_options(options)
+        examples = numbers.map(example, cores.available(), deterministic=True)
+        return examples.batch(batch_size, drop_remainder=True)
+
+    def _in_workers(
+        self, positions: tf.data.Dataset, workers: Workers, size: int
+    ) -> tf.data.Dataset:
+        """Each array that Python hands over costs time under the GIL, so most come stacked."""
+        spec = self._spec()
+        stacked = [key for key, each in spec.items() if each.shape.is_fully_defined()]
+        layout = {
+            key: tf.TensorSpec([size, *each.shape], each.dtype) if key in stacked else [each] * size
+            for key, each in spec.items()
+        }
+
+        def arrays(some: np.ndarray) -> list[np.ndarray]:
+            loaded = workers.load(some.tolist(), self.plain_from, stacked)
+            return [
+                x
+                for key in sorted(spec)
+                for x in ([loaded[key]] if key in stacked else loaded[key])
+            ]
+
+        @tf.autograph.experimental.do_not_convert
+        def batch(some: tf.Tensor) -> Batch:
+            tensors = self._from_host(arrays, some, tf.nest.flatten(layout))
+            loaded = tf.nest.pack_sequence_as(layout, tensors)
+            finished = (
+                self.examples.finish({k: x[row] for k, x in loaded.items()}) for row in range(size)
+            )
+            return tf.nest.map_structure(lambda *each: tf.stack(each), *finished)
+
+        batches = positions.batch(size, drop_remainder=True)
+        return batches.map(batch, _CALLS_A_WORKER * len(workers), deterministic=True)
+
+    def _spec(self) -> dict[str, tf.TensorSpec]:
+        added = {"row": tf.TensorSpec([], tf.int32), "seed": tf.TensorSpec([2], tf.int32)}
+        return self.examples.spec() | added
+
+    def _from_host(
+        self,
+        load: Callable[[Any], list[np.ndarray]],
+        argument: tf.Tensor,
+        specs: list[tf.TensorSpec],
+    ) -> list[tf.Tensor]:
+        def noting_faults(value: Any) -> list[np.ndarray]:
+            try:
+                return load(value)
+            except (InputError, WorkerError) as error:
+                self._fault = error
+                raise
+
+        tensors = tf.numpy_function(noting_faults, [argument], [each.dtype for each in specs])
+        return [tf.ensure_shape(x, each.shape) for x, each in zip(tensors, specs, strict=True)]
+
+
+def _shared(numbers: tf.data.Dataset, batch_size: int, share: Share) -> tuple[tf.data.Dataset, int]:
+    """This machine's numbers, over and over, and the size of one device's batch."""
+    if share:
+        machines, machine = share.num_input_pipelines, share.input_pipeline_id
+        numbers = numbers.batch(batch_size // machines).shard(machines, machine).unbatch()
+        batch_size = share.get_per_replica_batch_size(batch_size)
+    # Only for a data set that never ends does tf.distribute keep the batch size static.
+    endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+    return numbers.repeat().apply(endless), batch_size
+
+
+def _prefetched(
+    batches: tf.data.Dataset, share: Share, waiting_threads: int = 0
+) -> tf.data.Dataset:
+    """Two steps' batches are kept ready, and a step takes one for each device."""
+    devices = share.num_replicas_in_sync // share.num_input_pipelines if share else 1
+    # On threads of its own, loading need not queue behind the step's operations.
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = cores.available() + waiting_threads
+    # There is nothing to tune, and closing an iterator can wait out the tuner's long sleep.
+    options.autotune.enabled = False
+    return batches.prefetch(2 * devices).with_options(options)

@@ -1,12 +1,12 @@
 """The one resize that training, prediction and exported files share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from configs.schema import Input
+from dataloader import sizes
 
 
 def fit(
@@ -22,7 +22,7 @@ def fit(
         image_size: float32 [2], the height and width that the picture covers
         scale: float32 [2], pixels of the result per pixel of the original, along y and x
     """
-    scaled = fitted_size(tf.cast(tf.shape(image)[:2], tf.float32), settings, zoom, tf)
+    scaled = sizes.fitted(tf.cast(tf.shape(image)[:2], tf.float32), settings, zoom, tf)
     return to_size(image, scaled, settings, portable)
 
 
@@ -33,13 +33,16 @@ def fit_static(images: tf.Tensor, settings: Input) -> dict[str, tf.Tensor]:
     """
     batch, height, width, _ = images.shape
     original = np.array([height, width], np.float32)
-    scaled, values = fitted_size(original, settings, np.float32(1), np), tf.cast(images, tf.float32)
+    scaled, values = (
+        sizes.fitted(original, settings, np.float32(1), np),
+        tf.cast(images, tf.float32),
+    )
     method, half = _portable_method(settings), _half(settings)
     for axis, order in enumerate([(0, 3, 2, 1), (0, 1, 3, 2)]):
         if (length := int(original[axis])) != scaled[axis]:
             with tf.init_scope():  # what the method makes of each single line of pixels
-                sizes = (tf.constant([each, 1], tf.float32) for each in (length, scaled[axis]))
-                matrix = method(tf.eye(length)[:, None], *sizes, (int(scaled[axis]), 1)).numpy()
+                lengths = (tf.constant([each, 1], tf.float32) for each in (length, scaled[axis]))
+                matrix = method(tf.eye(length)[:, None], *lengths, (int(scaled[axis]), 1)).numpy()
             lines = tf.transpose(values, order)
             resized = tf.reshape(lines, [-1, length]) @ matrix[:, 0].T
             values = tf.transpose(tf.reshape(resized, [*lines.shape[:3], -1]), order)
@@ -52,18 +55,6 @@ def fit_static(images: tf.Tensor, settings: Input) -> dict[str, tf.Tensor]:
     return {"images": values, "image_size": covered, "scale": scales}
 
 
-def fitted_size(original: Any, settings: Input, zoom: Any, xp: Any) -> Any:
-    """The height and width that an image's float32 [2] become. `xp` is NumPy or TensorFlow."""
-    (height, width), limits = (original[0], original[1]), settings.size
-    factor = xp.minimum(limits[0] / height, limits[1] / width)
-    if settings.shorter_side:
-        factor = xp.minimum(factor, settings.shorter_side / xp.minimum(height, width))
-    if not settings.keep_aspect_ratio:
-        factor = xp.stack([limits[0] / height, limits[1] / width])
-    sides = xp.maximum(xp.round(original * factor * zoom), 1)
-    return xp.stack([xp.minimum(sides[axis], limits[axis]) for axis in (0, 1)])
-
-
 def to_size(
     image: tf.Tensor, scaled: tf.Tensor, settings: Input, portable: bool = False
 ) -> dict[str, tf.Tensor]:
@@ -73,9 +64,14 @@ def to_size(
     if portable:
         padded = tf.cast(_portable_method(settings)(image, original, scaled, size) + half, tf.uint8)
     else:
-        if settings.antialias:  # an axis that grows is left to the bilinear step
-            image = tf.image.resize(image, tf.cast(tf.minimum(original, scaled), tf.int32), "area")
-        resized = tf.cast(tf.image.resize(image, tf.cast(scaled, tf.int32)) + half, tf.uint8)
+        image = tf.convert_to_tensor(image)
+        resized = tf.cond(
+            tf.reduce_all(scaled == original),
+            lambda: tf.cast(image, tf.uint8),
+            lambda: tf.cast(
+                _by_kernels(image, original, scaled, settings.antialias) + half, tf.uint8
+            ),
+        )
         margin = size - tf.cast(scaled, tf.int32)
         padded = tf.pad(resized, [[0, margin[0]], [0, margin[1]], [0, 0]])
     padded = tf.ensure_shape(padded, [*size, image.shape[2]])
@@ -89,6 +85,26 @@ def _half(settings: Input) -> float:
 
 def _portable_method(settings: Input) -> Callable[..., tf.Tensor]:
     return _by_running_sums if settings.antialias else _by_gathers
+
+
+def _by_kernels(
+    image: tf.Tensor, original: tf.Tensor, scaled: tf.Tensor, antialias: bool
+) -> tf.Tensor:
+    """TensorFlow's own take milliseconds even where they change nothing, so those are skipped."""
+
+    def to(size: tf.Tensor, method: str, image: tf.Tensor) -> tf.Tensor:
+        return tf.image.resize(image, tf.cast(size, tf.int32), method)
+
+    if not antialias:
+        return to(scaled, "bilinear", image)
+    shrunk = tf.cond(
+        tf.reduce_any(scaled < original),
+        lambda: to(tf.minimum(original, scaled), "area", image),
+        lambda: tf.cast(image, tf.float32),
+    )
+    return tf.cond(
+        tf.reduce_any(scaled > original), lambda: to(scaled, "bilinear", shrunk), lambda: shrunk
+    )
 
 
 def _by_gathers(

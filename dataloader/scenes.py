@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -79,6 +79,14 @@ class Scenes:
         self._cache: dict[int, Scene] = {}
         self._room, self._lock = cache_bytes, threading.Lock()
         self._unreadable: set[int] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process fills a cache of its own."""
+        room = self._room + sum(each.nbytes for each in self._cache.values())
+        return vars(self) | {"_cache": {}, "_room": room, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def __getitem__(self, row: int) -> Scene:
         if row in self._cache:

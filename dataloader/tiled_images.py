@@ -27,6 +27,10 @@ class _RecentScenes:
             defaultdict[int, threading.Lock](threading.Lock),
         )
 
+    def __reduce__(self) -> tuple[type, tuple[Scenes, int]]:
+        """A worker process fills a cache of its own."""
+        return type(self), (self._scenes, self._room + sum(x.nbytes for x in self._kept.values()))
+
     def __getitem__(self, row: int) -> Scene:
         with self._lock:
             decoding = self._decoding[row]

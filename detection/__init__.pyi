@@ -4,8 +4,8 @@ from configs.errors import InputError as InputError
 from configs.schema import Params as Params
 from configs.section import Section as Section, setting as setting
 from configs.task import ImageSpec as ImageSpec, Task as Task
+from dataloader.examples import Examples as Examples
 from dataloader.fields import Warp as Warp
-from dataloader.pipeline import Examples as Examples
 from detection.comparing.compare import compare as compare
 from detection.data.inspection import inspect as inspect
 from detection.errors import (

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from configs.errors import InputError
 from configs.schema import Params
 from dataloader.datasets import Place
+from dataloader.examples import Examples
 from dataloader.labelled_images import LabelledImages
-from dataloader.pipeline import Examples, Pipeline
+from dataloader.pipeline import Pipeline
 from dataloader.tiled_images import RandomCrops
 from detection import settings
 from detection.data.splits import Splits

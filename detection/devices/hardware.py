@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,21 @@ import tensorflow as tf
 from configs.errors import InputError
 from configs.schema import Params, StrategyConfig
 from dataloader import cores
+from detection.devices import nvidia
 
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _MIN_STEPS_PER_EPOCH, _MAX_RATE_FACTOR = 2, 50, 2.0
+_MAX_WORKERS = 32
 _BFLOAT16_SPEED, _ACCELERATOR_SPEED = 1.5, 30.0
 
 
-def resolve(params: Params, workers: int = 1) -> Params:
+def resolve(params: Params, machines: int = 1) -> Params:
     config, strategy = params.strategy_config, params.strategy_type
     gpus = _gpus(config)
     if strategy == "auto":
         several = len(gpus) > 1 or (config.cpu_replicas or 1) > 1
         strategy = "mirrored" if several else "one_device"
-        strategy = "multi_worker_mirrored" if workers > 1 else strategy
+        strategy = "multi_worker_mirrored" if machines > 1 else strategy
         strategy = "tpu" if params.use_tpu or config.tpu else strategy
     asked_devices = max(config.cpu_replicas or 1, config.num_gpus or 1)
     if strategy in ("off", "one_device") and asked_devices > 1:
@@ -38,11 +40,14 @@ def resolve(params: Params, workers: int = 1) -> Params:
         xla = bool(gpus) and not on_tpu and not synchronised
     elif xla and synchronised:
         raise InputError("XLA cannot compile norm_activation.use_sync_bn. Turn one of the two off.")
-    loop = params.train.iterations_per_loop
+    loop, workers = params.train.iterations_per_loop, params.input.workers
+    if workers == "auto":  # a CPU's own step is slow enough for threads to feed
+        workers = min(cores.available() - 1, _MAX_WORKERS) if gpus or on_tpu else 0
     return params.replace({
         "strategy_type": strategy,
         "architecture.precision": precision,
         "enable_xla": xla,
+        "input.workers": workers,
         "train.iterations_per_loop": (100 if gpus or on_tpu else 1) if loop == "auto" else loop,
     })  # fmt: skip
 
@@ -62,6 +67,17 @@ def is_fast(precision: str, gpus: list[tf.config.PhysicalDevice] | None = None) 
     return with_onednn and not isa_limited and bool({"avx512_bf16", "amx_bf16"} & flags)
 
 
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """A recent GPU rounds float32 factors to TF32 by default, which suits training alone."""
+    was_rounding = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_rounding)
+
+
 def speed(params: Params, workers: int = 1) -> float:
     """Roughly how fast the devices train, relative to two cores with AVX2.
 
@@ -74,6 +90,21 @@ def speed(params: Params, workers: int = 1) -> float:
     is_halved = params.architecture.precision == "bfloat16" and is_fast("bfloat16")
     # A batch of two images keeps only a few cores busy.
     return min(pairs, math.sqrt(pairs)) * (_BFLOAT16_SPEED if is_halved else 1)
+
+
+def gpu_problems(params: Params) -> list[str]:
+    """Why the machine's GPUs will not train, or will do so badly. Asking for none is no problem."""
+    config = params.strategy_config
+    if config.cpu_replicas or config.num_gpus == 0 or config.tpu or params.strategy_type == "tpu":
+        return []
+    if not (gpus := tf.config.list_physical_devices("GPU")):
+        return [*filter(None, [nvidia.why_unused()])]
+    built_for = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", [])
+    details = (tf.config.experimental.get_device_details(each) for each in gpus)
+    cards = {
+        (x["device_name"], x["compute_capability"]) for x in details if "compute_capability" in x
+    }
+    return [*filter(None, (nvidia.lacking_kernels(*each, built_for) for each in sorted(cards)))]
 
 
 def claim_devices(params: Params) -> list[tf.config.PhysicalDevice]:
@@ -174,7 +205,7 @@ def _device_type(params: Params) -> str:
 def _gpus(config: StrategyConfig) -> list[tf.config.PhysicalDevice]:
     gpus = [] if config.cpu_replicas else tf.config.get_visible_devices("GPU")
     if (wanted := config.num_gpus or 0) > len(gpus):
-        advice = "Check the driver and `pip install 'tensorflow[and-cuda]'`, or leave the flag out."
+        advice = (not gpus and nvidia.why_unused()) or "See `detection doctor`, or leave it out."
         raise InputError(f"--num_gpus is {wanted}, but TensorFlow sees {len(gpus)}. {advice}")
     return list(gpus[: config.num_gpus])
 

@@ -1,5 +1,6 @@
 """Puts a run together: the model under its strategy, the pipelines, the hooks and the executor."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 
@@ -27,9 +28,11 @@ def build_executor(
 ) -> Executor:
     """The executor of a new run, or of one that resumes from `state`."""
     params, train = run.params, run.params.train
-    model = _model(params, run.strategy)
+    model = built_model(params, run.strategy)
     restored = None if state else model.make_restore_checkpoint_fn()(model.network)
-    pipeline = Pipeline(run.source.train, params.seed, lengths.plain_from(params))
+    pipeline = Pipeline(
+        run.source.train, params.seed, lengths.plain_from(params), int(params.input.workers)
+    )
     identity = {"data": run.source.fingerprint, "asked_length": run.asked_length}
     hooks = standard_hooks(params, run.source.manifest, own_hooks, team.is_chief)
     evaluated = _evaluated(run)
@@ -54,7 +57,7 @@ def build_executor(
 
 def fit_to_time(run: Resolved, folder: RunFolder, team: Team, resumed: bool) -> Params:
     """Resolves a length in minutes, by timing a model that is then thrown away."""
-    model = _model(lengths.in_steps(run.params, 10**6), run.strategy)
+    model = built_model(lengths.in_steps(run.params, 10**6), run.strategy)
     level = log.level
     log.setLevel(logging.WARNING)  # the run itself reports what it restores
     try:
@@ -62,21 +65,22 @@ def fit_to_time(run: Resolved, folder: RunFolder, team: Team, resumed: bool) -> 
             model.make_restore_checkpoint_fn()(model.network)
     finally:
         log.setLevel(level)
-    pipeline = Pipeline(run.source.train, run.params.seed)
+    pipeline = Pipeline(run.source.train, run.params.seed, workers=int(run.params.input.workers))
     trial = Executor(model, run.strategy, pipeline, [], folder, team, evaluated=_evaluated(run))
     stopwatch = Stopwatch(run.params)
-    trial.trace()
-    trial.step()
-    while not stopwatch.has_enough(trial):
+    with contextlib.closing(pipeline):
+        trial.trace()
         trial.step()
-    return stopwatch.fitted(trial, held_steps=0)
+        while not stopwatch.has_enough(trial):
+            trial.step()
+        return stopwatch.fitted(trial, held_steps=0)
 
 
 def _evaluated(run: Resolved) -> dict[str, Pipeline]:
     return {name: Pipeline(each) for name, each in run.source.evaluated.items()}
 
 
-def _model(params: Params, strategy: tf.distribute.Strategy) -> Model:
+def built_model(params: Params, strategy: tf.distribute.Strategy) -> Model:
     model = settings.model_class(params.type)(params)
     with strategy.scope():
         model.build_model(params, TRAIN)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from configs.schema import Params
 from dataloader.pipeline import Pipeline
+from dataloader.workers import WorkerError
 from detection.devices import hardware
 from detection.devices.team import Team
 from detection.errors import Interrupted, TrainingError
@@ -96,6 +97,7 @@ class Executor:
         finally:
             self.hooks.call("close", self)
             self._batches = None
+            self.pipeline.close()
 
     def step(self, steps: int = 1) -> Outcome:
         """Makes that many updates, or fewer if one has to be skipped."""
@@ -104,6 +106,8 @@ class Executor:
         try:
             with self.pipeline.reporting_faults():
                 outcome = self.outcome = self.train_step(self._next_batches(), steps)
+        except WorkerError as error:
+            raise TrainingError(str(error)) from error
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise TrainingError(
                 "Out of memory. Lower train.batch_size, and raise train.accumulate_steps to "
