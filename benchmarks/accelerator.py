@@ -1,27 +1,70 @@
-"""Compiles the COCO recipes' training step with XLA, and runs it beside torchvision's.
+"""Compiles recipes' training steps with XLA, counts their loops, and runs them on JAX.
 
-The step goes by way of StableHLO to JAX, so it runs on a GPU if the peers' environment has
-`jax[cuda12]`, whatever TensorFlow's build. Its losses are held against TensorFlow's on the CPU.
-With `--keep DIR`, the two scripts in `peers/` can be run on another machine, without TensorFlow.
+The step goes by way of StableHLO, so it runs on a GPU if the peers' environment has `jax[cuda12]`,
+whatever TensorFlow's build. Its losses are held against TensorFlow's on the CPU. The COCO recipes
+run beside torchvision's. With `--keep DIR`, the scripts in `peers/` can be run on another machine,
+without TensorFlow.
 """
 
 import argparse
+import lzma
 import pickle
 import re
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 import detection
-from benchmarks import peers
+from benchmarks import loops, peers
+from benchmarks.peers import seeded
 from benchmarks.step import KINDS, coco_model, made_up_batch
+from configs import recipes
+from dataloader import demo
+from dataloader.pipeline import Pipeline
+from detection import settings
+from detection.data import splits
+from detection.devices.team import Team
 from detection.steps.train_step import TrainStep
+from detection.training.resolve import resolve
+from modeling.variables import variables_by_name, weights_of
+
+_COCO = {f"{kind}_r50_coco.yaml": kind for kind in KINDS}
+_SIZES = {"input.output_size": (320, 320), "dinov2.hidden_size": 384}
+_SIZES |= {"dinov2.num_heads": 6, "dinov2.num_blocks": 12}  # for what would be found otherwise
 
 
-def write_program(model: detection.Model, batch: dict[str, np.ndarray], path: Path) -> int:
-    """Returns how many operations of the program talk to the host."""
+class Program(NamedTuple):
+    loops: list[loops.Loop]
+    transfers: int  # the operations that talk to the host
+    batch: detection.Arrays  # as the program's seeds make it
+
+
+def prepared(
+    recipe: str, batch_size: int, precision: str, *overrides: str
+) -> tuple[detection.Model, detection.Arrays]:
+    """The recipe's model with random weights, and a batch for it."""
+    overrides = ("enable_xla=true", "train.winograd=false", *overrides)
+    if recipe in _COCO:
+        model = coco_model(_COCO[recipe], precision, *overrides)
+        return model, made_up_batch(model.params, batch_size)
+    fixed = f"train={{batch_size: {batch_size}, total_steps: 1000, checkpoint: {{path: ''}}}}"
+    params = detection.load_params(
+        recipe, [fixed, f"architecture.precision={precision}", *overrides]
+    )
+    params = params.replace({k: v for k, v in _SIZES.items() if params.flattened()[k] == "auto"})
+    with tempfile.TemporaryDirectory() as scratch:
+        task = params.default_task()
+        drawn = demo.draw(Path(scratch), images={"train": 8, "val": 2}, fields=task.kinds)
+        run = resolve(params, splits.read(params, drawn, task), Team())
+        batch = next(Pipeline(run.source.train).training(batch_size).as_numpy_iterator())
+    return settings.model_class(params.type)(run.params), batch
+
+
+def write_program(model: detection.Model, batch: detection.Arrays, path: Path) -> Program:
+    """The model's large weights become those that the program's seeds make."""
     step = TrainStep(model, tf.distribute.get_strategy())
 
     def update(batch: detection.Tensors) -> detection.Tensors:
@@ -31,13 +74,15 @@ def write_program(model: detection.Model, batch: dict[str, np.ndarray], path: Pa
 
     tensors = tf.nest.map_structure(tf.constant, batch)
     compiled = tf.function(update, autograph=False, jit_compile=True)
-    function, stages = (
-        compiled.get_concrete_function(tensors),
-        compiled.experimental_get_compiler_ir(tensors),
-    )
-    owners = {id(each.handle): each for each in function.variables}
+    function = compiled.get_concrete_function(tensors)
+    stages = compiled.experimental_get_compiler_ir(tensors)
+    owners = {id(each.handle): each for each in (*function.variables, *model.network.variables)}
     captured = [owners.get(id(each), each) for each in function.captured_inputs]
-    arguments = [each.numpy() for each in (*tf.nest.flatten(tensors), *captured)]
+    given = [*tf.nest.flatten(tensors), *captured]
+    arguments = [seeded.packed(np.asarray(_read(x)), seed) for seed, x in enumerate(given)]
+    for each, value in zip(given, arguments, strict=True):
+        if isinstance(each, tf.Variable):
+            each.assign(seeded.unpacked(value))
     text = stages(stage="hlo")
     # XLA pairs each changed variable's result with its argument, in the order of the results.
     pairs = re.findall(r"\{(\d+)\}: \((\d+), ", text.partition("\n")[0])
@@ -47,47 +92,76 @@ def write_program(model: detection.Model, batch: dict[str, np.ndarray], path: Pa
         "losses": sorted(function.structured_outputs),
         "changed": [int(argument) for _, argument in pairs],
     }
-    path.write_bytes(pickle.dumps(program))
-    return len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text))
+    path.write_bytes(lzma.compress(pickle.dumps(program), preset=1))
+    batch = tf.nest.pack_sequence_as(batch, [*map(seeded.unpacked, arguments[: len(batch)])])
+    return Program(loops.of(text), len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)), batch)
 
 
-def losses_on_cpu(model: detection.Model, batch: dict[str, np.ndarray]) -> dict[str, float]:
-    """Of the same step, so with the same batch norm frozen, but without XLA."""
+def _read(captured: tf.Tensor) -> tf.Tensor:
+    """A function captures a variable's handle, but does not list it if it only asks its shape."""
+    if captured.dtype != tf.resource:
+        return captured
+    dtype = captured._handle_data.shape_and_type[0].dtype
+    return tf.raw_ops.ReadVariableOp(resource=captured, dtype=dtype)
+
+
+def losses_on_cpu(model: detection.Model, batch: detection.Arrays) -> dict[str, float]:
+    """Of the same weights, with the same batch norm frozen, but in float32 and without XLA."""
+    plain = {"architecture.precision": "float32", "enable_xla": False}
     with tf.device("CPU"):
-        step = TrainStep(model, tf.distribute.get_strategy())
+        twin, weights = type(model)(model.params.replace(plain)), weights_of(model.network)
+        for name, variable in variables_by_name(twin.network).items():
+            variable.assign(weights[name])
+        step = TrainStep(twin, tf.distribute.get_strategy())
         losses, _ = step.losses_and_gradients(tf.nest.map_structure(tf.constant, batch))
     return {name: float(each) for name, each in losses.items()}
 
 
+def _report(recipe: str, args: argparse.Namespace, folder: Path) -> str:
+    path, arrays = folder / f"{Path(recipe).stem}.xz", folder / f"{Path(recipe).stem}.npz"
+    model, batch = prepared(recipe, args.batch_size, args.precision, *args.set)
+    program = write_program(model, batch, path)
+    turns = sum(each.turns for each in program.loops)
+    said = (
+        f"{recipe}: {path.stat().st_size / 1e6:.1f} MB, {program.transfers} host transfers, and "
+        f"{len(program.loops)} loops of {turns:.0f} turns at worst"
+        f"{'' if model.params.has_nms else ', with those of the matching'}."
+    )
+    if args.compile_only:
+        return said
+    ours = peers.run("stablehlo_step.py", path, steps=args.steps)
+    losses = losses_on_cpu(model, program.batch)
+    gap = max(abs(ours["losses"][name] - x) / max(abs(x), 1e-3) for name, x in losses.items())
+    said += (
+        f" On {ours['device']}: {args.batch_size / ours['seconds']:.2f} images/s. A step is "
+        f"{ours['flops'] / 1e9:.0f} GFLOP and {ours['bytes'] / 1e9:.1f} GB of memory traffic. "
+        f"The losses are within {gap:.1e} of TensorFlow's on the CPU."
+    )
+    if recipe in _COCO:
+        np.savez_compressed(arrays, allow_pickle=False, **program.batch)
+        options = {"steps": max(1, args.steps), "precision": args.precision}
+        theirs = peers.run("torchvision_step.py", _COCO[recipe], arrays, **options)
+        said += f" torchvision: {args.batch_size / theirs['seconds']:.2f} on {theirs['device']}."
+    return said
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="+", choices=KINDS)
+    parser.add_argument("recipes", nargs="*", help="by default, all that are shipped")
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
+    parser.add_argument("--set", action="append", default=[], help="a setting of every recipe")
+    parser.add_argument("--compile_only", action="store_true", help="count, and run nothing")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the programs and batches")
     args = parser.parse_args()
-    for kind in args.kinds:
+    for name in args.recipes or recipes.shipped_recipes():
         with tempfile.TemporaryDirectory() as scratch:
             (folder := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-            program, arrays = folder / f"{kind}.pickle", folder / f"{kind}.npz"
-            model = coco_model(kind, args.precision, "train.winograd=false")
-            batch = made_up_batch(model.params, args.batch_size)
-            np.savez(arrays, allow_pickle=False, **batch)
-            transfers = write_program(model, batch, program)
-            ours = peers.run("stablehlo_step.py", program, steps=args.steps)
-            options = {"steps": max(1, args.steps), "precision": args.precision}
-            theirs = peers.run("torchvision_step.py", kind, arrays, **options)
-        losses = losses_on_cpu(coco_model(kind, "float32", "train.winograd=false"), batch)
-        gap = max(abs(ours["losses"][name] / each - 1) for name, each in losses.items())
-        speeds = [args.batch_size / each["seconds"] for each in (ours, theirs)]
-        print(
-            f"{kind} on {ours['device']}: {speeds[0]:.2f} images/s, against torchvision's "
-            f"{speeds[1]:.2f} on {theirs['device']}. A step is {ours['flops'] / 1e9:.0f} GFLOP and "
-            f"{ours['bytes'] / 1e9:.1f} GB of memory traffic, with {transfers} host transfers. "
-            f"The losses are within {gap:.1e} of TensorFlow's on the CPU.",
-            flush=True,
-        )
+            print(
+                _report(f"{name}_r50_coco.yaml" if name in KINDS else name, args, folder),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ variables that it changed. They are fed back in, so the steps are real ones.
 
 import argparse
 import json
+import lzma
 import pickle
 import statistics
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import jax
 import jax.extend
+from seeded import unpacked  # type: ignore[import-not-found]
 
 
 def main() -> None:
@@ -20,11 +22,11 @@ def main() -> None:
     parser.add_argument("program", type=Path, help="as `benchmarks.accelerator` writes it")
     parser.add_argument("--steps", type=int, required=True)
     args = parser.parse_args()
-    saved = pickle.loads(args.program.read_bytes())
+    saved = pickle.loads(lzma.decompress(args.program.read_bytes()))
     backend, device = jax.extend.backend.get_backend(), jax.devices()[0]
     with jax.enable_x64():  # the optimizer counts in 64 bits
         program = backend.compile_and_load(saved["stablehlo"], [device])
-        arrays = [jax.device_put(each, device) for each in saved["arguments"]]
+        arrays = [jax.device_put(unpacked(each), device) for each in saved["arguments"]]
     count, times = len(saved["losses"]), []
     first: dict[str, float] = {}
     for _ in range(args.steps + 1):
