@@ -8,6 +8,7 @@ from dataloader.examples import Examples as Examples
 from dataloader.fields import Warp as Warp
 from detection.comparing.compare import compare as compare
 from detection.data.inspection import inspect as inspect
+from detection.devices.doctor import doctor as doctor
 from detection.errors import (
     ExportError as ExportError,
     Interrupted as Interrupted,

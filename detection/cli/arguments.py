@@ -151,6 +151,10 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--config", required=True, metavar="RECIPE", help=_RECIPE)
     check.add_argument("--data", **several, help=f"{_DATA}; without it, a demo set")
 
+    doctor = command("doctor", "Check that the devices compute what the CPU does, and time them.")
+    doctor.add_argument("--config", metavar="RECIPE", help="by default retinanet.yaml, untrained")
+    doctor.add_argument("--data", **several, help=f"{_DATA}; without it, a demo set")
+
     score = command(
         "score", "Print the COCO metrics of a COCO result file, or of predict's output."
     )
@@ -162,14 +166,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     flags = "--set", "--params_override"
     meaning = "override a setting, as in train.batch_size=8; may be repeated"
-    for each in (train, settings, inspect, check):
+    for each in (train, settings, inspect, check, doctor):
         each.add_argument(
             *flags, action="append", default=[], dest="overrides", metavar="KEY=VALUE", help=meaning
         )
     for each in (train, evaluate, compare, inspect):
         each.add_argument("--images", metavar="DIR", help="the images' folder, if it is elsewhere")
         each.add_argument("--format", help="which labels to read, where a folder holds several")
-    for each in (evaluate, compare, score, inspect):
+    for each in (evaluate, compare, score, inspect, doctor):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     meaning = "replace files other than this command's own unchanged output"
     for each in (inspect, evaluate, predict, export, compare, suggest, report):

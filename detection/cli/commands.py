@@ -124,6 +124,15 @@ def run_check(args: Namespace) -> int:
     return int(faults > 0)
 
 
+def run_doctor(args: Namespace) -> int:
+    from detection.devices import doctor
+
+    recipe, overrides = (args.config, ()) if args.config else doctor.DEFAULT
+    found = doctor.doctor(settings.load_params(recipe, [*overrides, *args.overrides]), args.data)
+    terminal.say(files.to_json(found, ascii_only=True) if args.json else doctor.text(found))
+    return int(not found["sound"])
+
+
 def run_settings(args: Namespace) -> None:
     params = settings.load_params(args.config, args.overrides)
     values = params.flattened()

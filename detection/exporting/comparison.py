@@ -28,15 +28,22 @@ def agreement(
     model: Detector, exported: Detector, samples: Iterable[np.ndarray], tolerance: Tolerance
 ) -> list[bool]:
     """For each confident detection of either side, whether the other side has it too."""
-    agreeing: list[bool] = []
     images = list(samples)  # the file takes them in batches, so each row of its outputs is checked
-    for image, theirs in zip(images, exported.stream(images, 0, tile=False), strict=True):
-        ours = model.predict(image, min_score=0, tile=False)
+    ours = (model.predict(each, min_score=0, tile=False) for each in images)
+    pairs = zip(ours, exported.stream(images, 0, tile=False), strict=True)
+    return agreeing(pairs, model.min_score, tolerance)
+
+
+def agreeing(
+    pairs: Iterable[tuple[Detections, Detections]], min_score: float, tolerance: Tolerance
+) -> list[bool]:
+    verdicts: list[bool] = []
+    for ours, theirs in pairs:
         alike = _alike(ours, theirs, tolerance)
         for found, twins in ((ours, alike), (theirs, alike.T)):
-            count = max(_AT_LEAST, int((found.scores >= model.min_score).sum()))
-            agreeing += [bool(row.any()) for row in twins[:count]]
-    return agreeing
+            count = max(_AT_LEAST, int((found.scores >= min_score).sum()))
+            verdicts += [bool(row.any()) for row in twins[:count]]
+    return verdicts
 
 
 def _alike(a: Detections, b: Detections, tolerance: Tolerance) -> np.ndarray:

@@ -51,14 +51,16 @@ class Predictor(Detector):
         fitted = [self._fit(bands.for_network(image, self.pixel_format)) for image in batch]
         if len(batch) > 1:  # so that there are two graphs at most
             fitted += fitted[-1:] * (self.batch_size - len(batch))
-        tensors = self._on_device(fitted)
+        with hardware.full_float32():
+            tensors = self._on_device(fitted)
         inputs, outputs = tf.nest.map_structure(lambda each: each.numpy()[: len(batch)], tensors)
         categories = list(self.manifest.category_ids.items())
         return detections.unbatch(inputs, outputs, categories, min_score, self.task.fields)
 
     def evaluate(self, split: Split) -> Evaluation:
         pipeline = Pipeline(tiled.examples(self.in_our_classes(split), self.params, self.task))
-        return EvalStep(self.model, tf.distribute.get_strategy()).evaluate(pipeline)
+        with hardware.full_float32():
+            return EvalStep(self.model, tf.distribute.get_strategy()).evaluate(pipeline)
 
     def on_device(self, fitted: list[Tensors]) -> tuple[Tensors, Tensors]:
         """The images' sizes and scales, and their detections in the pixels of the model's input."""
@@ -122,7 +124,7 @@ def with_weights(params: Params, weights: dict[str, np.ndarray], origin: object)
         "architecture.precision": precision if hardware.is_fast(precision) else "float32",
         "strategy_type": "off",
         "strategy_config": {},
-        "enable_xla": "auto",
+        "enable_xla": False,  # a model may pad for XLA, and would then differ beside a GPU
         "input.strict": False,
     })  # fmt: skip
     model = settings.model_class(params.type)(hardware.resolve(params))

@@ -83,6 +83,8 @@ def train(
         from detection.training import assembly, auto_recipe
         from detection.training.resolve import resolve
 
+        for problem in hardware.gpu_problems(params):
+            log.warning("%s", problem)
         taught, choice, trial = labelled, None, None
         if task and labelled and params.teacher.path:
             hardware.claim_devices(params)
