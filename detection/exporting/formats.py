@@ -82,6 +82,8 @@ class LiteRT(Format):
     def write(self, content: Content, path: Path) -> None:
         import tensorflow as tf
 
+        from detection.exporting import litert_input
+
         with tempfile.TemporaryDirectory() as saved, _silence():
             SavedModel().write(content, Path(saved))
             converter = tf.lite.TFLiteConverter.from_saved_model(saved)  # built-in operators only
@@ -93,7 +95,7 @@ class LiteRT(Format):
                 from detection.exporting.int8 import quantized
 
                 model = quantized(model, content.samples)
-        path.write_bytes(model)
+        path.write_bytes(litert_input.dequantized(model))
         with zipfile.ZipFile(path, "a") as archive:  # where LiteRT's own tools keep label files
             archive.writestr(CLASSES, content.classes)
 
