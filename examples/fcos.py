@@ -95,12 +95,13 @@ class FCOS(detection.Model):
 
         return loss_fn
 
-    def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
+    def scored_boxes(self, inputs: Tensors, outputs: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
         scores = tf.sigmoid(outputs["logits"]) * tf.sigmoid(outputs["centreness"])[..., None]
-        settings = self.params.postprocess
-        return labels, detection.nms.detect(
-            outputs["boxes"], scores, labels["image_size"], settings
-        )
+        return outputs["boxes"], scores
+
+    def post_processing(self, labels: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
+        size, settings = labels["image_size"], self.params.postprocess
+        return labels, detection.nms.detect(*self.scored_boxes(labels, outputs), size, settings)
 
     def eval_metrics(self) -> detection.Evaluator:
         return detection.CocoEvaluator()
