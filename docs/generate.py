@@ -57,7 +57,8 @@ _OTHER_NAMES = "To write models"
 _HEADINGS = {
     "To use models": (
         "See also [Training](training.md) and [prediction in Python](using.md#in-python).",
-        "load_params train Run load Predictor Detections score export report",
+        "load_params inspect train Run load Detector Predictor Detections predict evaluate score "
+        "compare suggest export report doctor",
     ),
     "Errors": ("", "InputError TrainingError ExportError Interrupted"),
     "Hooks": (

@@ -54,6 +54,12 @@ COMMANDS = [
     "report r",
     "check --config c --data d --set a=1",
     "settings c",
+    "train --config c --data a --data b --teacher t --unlabelled u",
+    "predict m a --out o --min_score a=0.5 --classes a b --size 64 --nms_iou 0.5",
+    "export m --format onnx --out o --input_size 64 64 --batch 2 --no_nms",
+    "compare a b --data d --split val --out o --json",
+    "suggest m a b --count 3 --out o",
+    "doctor --json",
 ]
 
 

@@ -26,9 +26,8 @@ class Corners(Field):
         if corners := stated(each):
             return corners
         if each.mask and (outlines := masks.outlines(each.mask)):
-            return (
-                rectangle_around(np.concatenate(outlines)).astype(float).round(2).ravel().tolist()
-            )
+            rectangle = rectangle_around(np.concatenate(outlines))
+            return rectangle.astype(float).round(2).ravel().tolist()
         y0, x0, y1, x1 = each.box
         return [x0, y0, x1, y0, x1, y1, x0, y1]
 

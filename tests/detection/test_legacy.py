@@ -1,6 +1,7 @@
 """What users of `official.legacy.detection` bring: configs, flags, TFRecords and checkpoints."""
 
 import json
+import sys
 import threading
 
 import numpy as np
@@ -345,3 +346,9 @@ def test_the_model_gardens_backbones_train_by_name(choice):
     names = [each.name for each in model.network.variables]
     assert len(set(names)) == len(names)
     assert names == [each.name for each in detection.RetinaNet(params).network.variables]
+
+
+def test_without_the_model_garden_its_backbones_say_what_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "official", None)
+    with pytest.raises(InputError, match="needs tf-models-official"):
+        detection.build_backbone(resolved("retinanet.yaml", "architecture.backbone=mobilenet"))
