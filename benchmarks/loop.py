@@ -70,7 +70,10 @@ def suggest(args: argparse.Namespace) -> None:
 
 
 def teacher(args: argparse.Namespace) -> None:
-    """Trains a teacher on the labelled images, and a student without it and with it."""
+    """Trains a teacher on the labelled images, and a student without it and with it.
+
+    The unlabelled images lengthen the student's run, so one more trains alone for as many steps.
+    """
     for name in args.sets:
         for seed in args.seeds:
             task = Task(args, name, seed)
@@ -83,11 +86,13 @@ def teacher(args: argparse.Namespace) -> None:
             taught = task.trained(
                 "taught", task.labelled, *student, teacher=large, unlabelled=unlabelled
             )
-            found = detection.compare([alone, large, taught], task.labels("alone", task.labelled))
-            for path, each in zip((alone, large, taught), found["models"], strict=True):
+            as_long = f"train.total_steps={_metric(taught, 'step'):.0f}"
+            models = alone, large, taught, task.trained("longer", task.labelled, *student, as_long)
+            found = detection.compare(models, task.labels("alone", task.labelled))
+            for path, each in zip(models, found["models"], strict=True):
                 costs = f"{_metric(path, 'step'):.0f} | {1000 * each['seconds_per_image']:.0f}"
                 print(f"| {name} | {path.parent.name} | {each['AP']:.3f} | {costs} |")
-            gap, gain = found["differences"]
+            gap, gain, _ = found["differences"]
             interval = f"{gain['AP']:+.3f} ({gain['low']:+.3f} to {gain['high']:+.3f})"
             print(
                 f"The student gains {interval}: {gain['AP'] / gap['AP']:.0%} of the gap.",
