@@ -2,11 +2,12 @@
 
 import itertools
 import os
-import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from configs.errors import InputError, some_of
 from configs.messages import log
@@ -63,11 +64,11 @@ def compare(
     scored = _fair_images(opened, splits.named(data), split, names, detectors)
 
     entries, truths, results = [], [], []
-    for name, each in zip(names, detectors, strict=True):
+    for name, each, pace in zip(names, detectors, _paces(detectors, scored), strict=True):
         evaluation = each.evaluate(scored)
         if evaluation.predictions is None or "per_class" not in evaluation.metrics:
             raise InputError(f"{name} has no CocoEvaluator, so its AP cannot be compared.")
-        costs = {"seconds_per_image": _pace(each, scored), "bytes": _size(name)}
+        costs = {"seconds_per_image": pace, "bytes": _size(name)}
         entries.append({"model": name} | evaluation.metrics | costs)
         truths.append(each.in_our_classes(scored, quietly=True))
         results.append(evaluation.predictions)
@@ -146,15 +147,20 @@ def _differences(
     return found
 
 
-def _pace(detector: Detector, split: Split) -> float:
-    """The median seconds from an image's pixels to its detections, one image at a time."""
+def _paces(detectors: list[Detector], split: Split) -> list[float]:
+    """Each model's median seconds from an image's pixels to its detections.
+
+    They take turns, so that a machine that is busy for a while slows them alike.
+    """
     records, seconds = split.sample(_TIMED_IMAGES).records, []
     for record in (records[0], *records):  # the first call builds the graph
-        read = [(detector.intake(image_files.pixels_of(record), record.path), None)]
-        started = time.perf_counter()
-        next(detector.with_pixels(read, None, None))
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[1:])
+        pixels = image_files.pixels_of(record)
+        for each in detectors:
+            read = [(each.intake(pixels, record.path), None)]
+            started = time.perf_counter()
+            next(each.with_pixels(read, None, None))
+            seconds.append(time.perf_counter() - started)
+    return list(np.median(np.reshape(seconds, (-1, len(detectors)))[1:], axis=0).tolist())
 
 
 def _size(model: str) -> int:

@@ -16,7 +16,7 @@ from detection.reporting.comparison import MATCH_FROM, Compared
 from modeling.detections import Detections
 from modeling.fields.boxes import iou
 
-_SHOWN, _SIDE = 12, 560  # images, and their longer side in pixels
+_SHOWN, _SIDE = 12, 420  # images, and their longer side in pixels
 
 
 class Row(NamedTuple):

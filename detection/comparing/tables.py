@@ -36,7 +36,10 @@ def of(compared: dict[str, Any]) -> dict[str, Table]:
             ]
         tables[f"{letter} against A, on {compared['images']} images"] = rows
     if settings := compared["settings"].items():
-        rows = [[key, *(files.to_json(each) for each in values)] for key, values in settings]
+        rows = [
+            [key, *("-" if each is None else files.to_json(each) for each in values)]
+            for key, values in settings
+        ]
         tables["Settings that differ"] = [["", *letters], *rows]
     return tables
 
