@@ -30,13 +30,20 @@ class MarkedManifest(Manifest):
         return super().as_dict() | {"trained_on": self.mark}
 
 
-def mark(train: Split, held_out: Sequence[Record]) -> Mark:
+def mark(
+    train: Sequence[Record], model_labelled: Sequence[Record], held_out: Sequence[Record]
+) -> Mark:
     """Checksums of all the held-out images, and of the others or enough to recognise them by."""
+
+    def sampled(records: Sequence[Record]) -> list[str]:
+        return contents.checksums(Split(records, {}).sample(_TRAINING_SAMPLES).records)
+
     names = (_hashed(each.path.name)[:6] for each in held_out)
     return {
         "held_out": [*map(" ".join, zip(contents.checksums(held_out), names, strict=True))],
-        "train": contents.checksums(train.sample(_TRAINING_SAMPLES).records),
-        "is_whole": len(train.records) <= _TRAINING_SAMPLES,
+        "train": sampled(train),
+        "model_labelled": sampled(model_labelled),
+        "is_whole": max(len(train), len(model_labelled)) <= _TRAINING_SAMPLES,
     }
 
 
@@ -81,11 +88,11 @@ def find(split: Split, path: str, mark: Mark) -> Split | None:
 
 def trained_on(images: Sequence[contents.Image], mark: Mark) -> set[int]:
     """The rows of the images that the model is known to have trained on."""
-    return set(contents.among(images, mark.get("train", ())))
+    return set(contents.among(images, [*mark.get("train", ()), *mark.get("model_labelled", ())]))
 
 
 def known_to(images: Sequence[contents.Image], mark: Mark) -> set[int]:
-    """The rows of those that its run is known to have trained on or held out."""
+    """The rows of those that its run is known to have had people's labels for."""
     held_out = (each.rpartition(" ")[0] for each in mark.get("held_out", ()))
     return set(contents.among(images, [*mark.get("train", ()), *held_out]))
 

@@ -16,7 +16,7 @@ from dataloader import datasets, fields, holding_out, statistics
 from dataloader.checks import crowds, near_copies, problems
 from dataloader.formats import coco
 from dataloader.reading.folder import split_named, split_of_folder
-from dataloader.records import DataSet, Problem, Split
+from dataloader.records import DataSet, Problem, Record, Split
 from detection.data import classes, held_out
 from modeling.weights.model_folder import Manifest
 
@@ -28,11 +28,15 @@ class Splits:
     problems: list[Problem]
     classes: Any = "auto"  # what `input.classes` resolves to
     tenth: Split | None = None  # what was held out, where the data has no validation split
+    model_labelled: Sequence[Record] = ()  # those of the training images that a teacher labelled
 
     def manifest(self, task: Task) -> Manifest:
         height, width = np.median(statistics.image_sizes(self.train), axis=0).astype(int).tolist()
         ids, size = self.train.category_ids, (height, width)
-        mark = held_out.mark(self.train, self.tenth.records if self.tenth else ())
+        taught = set(map(id, self.model_labelled))
+        own = {id(each): each for each in self.train.records if id(each) not in taught}
+        tenth = self.tenth.records if self.tenth else ()
+        mark = held_out.mark([*own.values()], self.model_labelled, tenth)
         return held_out.MarkedManifest(ids, image_size=size, task=task, mark=mark)
 
     def fingerprint(self, references: Sequence[str] = ()) -> dict[str, str]:

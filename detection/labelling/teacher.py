@@ -87,7 +87,9 @@ def taught(
         "The teacher labels %d objects in %d unlabelled images, and is unsure of %d regions.",
         *(len(lesson["annotations"]), len(more), sum(map(len, lesson["doubts"]))),
     )
-    return replace(data, train=data.train.with_records([*own * repeats, *more]))
+    return replace(
+        data, train=data.train.with_records([*own * repeats, *more]), model_labelled=more
+    )
 
 
 def _lesson(data: Splits, params: Params, trust: bool) -> Lesson:

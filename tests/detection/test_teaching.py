@@ -10,7 +10,7 @@ from PIL import Image
 import detection
 from dataloader import datasets
 from detection import cli
-from detection.data import splits
+from detection.data import held_out, splits
 from detection.devices.team import Team
 from detection.labelling import teacher
 from detection.storage.run_folder import RunFolder
@@ -35,6 +35,7 @@ def teach(tmp_path, monkeypatch):
         data, folder = splits.read(params, tmp_path / "data", task), RunFolder(tmp_path / "run")
         taught = teacher.taught(data, params, task, folder, Team(), resumes, False)
         assert taught.evaluated == data.evaluated
+        teach.mark = taught.manifest(task).mark
         return taught.train.records
 
     return teach
@@ -82,6 +83,12 @@ def test_peoples_labels_stay_a_quarter_of_an_epoch(teach, tmp_path):
         write_image(tmp_path / f"more/{number}.png")
     folders = [each.path.parent.name for each in teach(SURE)]
     assert (folders.count("data"), len(folders)) == (8, 32)
+
+
+def test_what_only_a_teacher_has_labelled_can_still_be_suggested(teach):
+    records = teach(SURE)
+    assert held_out.trained_on(records, teach.mark) == {*range(6)}
+    assert held_out.known_to(records, teach.mark) == {*range(4)}
 
 
 def test_a_resumed_run_keeps_the_labels_that_it_began_with(teach):
