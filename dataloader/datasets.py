@@ -7,6 +7,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 
@@ -30,10 +31,39 @@ def listed(given: Places) -> list[str]:
 @in_bulk()
 def read(path: Places, images_dir: Place | None = None, format_: str | None = None) -> DataSet:
     """`path` is a folder, an annotation file, a pattern or URL of TFRecord files, or several."""
-    data, *more = (_read_one(each, images_dir, format_) for each in dict.fromkeys(listed(path)))
-    data = _made_consistent(joining.joined([data, *more])) if more else data
+    if format_ and format_ not in (names := _format_names()):
+        raise InputError(f"--format cannot be '{format_}': give one of {', '.join(names)}.")
+    first, *more = paths = list(dict.fromkeys(listed(path)))
+    if more:
+        data = _made_consistent(joining.joined([_read_part(x, images_dir, format_) for x in paths]))
+    else:
+        data = _read_one(first, images_dir, format_)
     data.problems.extend(dataset_warnings.across_splits(data))
     return data
+
+
+def _read_part(path: str, images_dir: Place | None, format_: str | None) -> DataSet:
+    """Of several data sets, the images' folder and the format serve those that need them."""
+    readings, faults = list[DataSet](), list[InputError]()
+    for its_format, its_images in dict.fromkeys(product((format_, None), (None, images_dir))):
+        try:
+            readings.append(_read_one(path, its_images, its_format))
+        except InputError as fault:
+            faults.append(fault)
+            continue
+        if not _lost_images(readings[-1]):
+            break
+    if not readings:
+        raise faults[bool(images_dir)]  # that of the reading with all that was given
+    return min(readings, key=_lost_images)
+
+
+def _lost_images(data: DataSet) -> int:
+    return sum(each.kind == "missing_image" for each in data.problems)
+
+
+def _format_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(formats.__path__)]
 
 
 def _read_one(path: str, images_dir: Place | None, format_: str | None) -> DataSet:
@@ -53,10 +83,7 @@ def _made_consistent(data: DataSet) -> DataSet:
 
 
 def _read_folder(folder: Folder, format_: str | None) -> DataSet:
-    names = [module.name for module in pkgutil.iter_modules(formats.__path__)]
-    if format_ and format_ not in names:
-        raise InputError(f"--format cannot be '{format_}': give one of {', '.join(names)}.")
-    tried = [format_] if format_ else names
+    tried = [format_] if format_ else _format_names()
     readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in tried]
     ranks = grouped(readers, lambda reader: getattr(reader, "RANK", formats.EXCHANGE))
     for rank in sorted(ranks):

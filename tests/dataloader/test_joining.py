@@ -36,6 +36,16 @@ def test_a_corrected_validation_image_stays_one(tmp_path):
     assert [(each.id, len(each.objects)) for each in splits["val"].records] == [(1, 1), (2, 0)]
 
 
+def test_the_images_folder_and_the_format_serve_the_sets_that_need_them(tmp_path):
+    first = write_coco(tmp_path / "first/a.json", [[[1, 1, 9, 9]]] * 2, tmp_path / "apart")
+    write_voc(tmp_path / "later/1.xml", [("bird", 2, 2, 20, 20)])
+    write_image(tmp_path / "later/1.png")
+    (split,) = datasets.read(
+        [first, tmp_path / "later"], tmp_path / "apart", "coco"
+    ).splits.values()
+    assert [each.path.parent.name for each in split.records] == ["apart", "apart", "later"]
+
+
 def picture(seed):
     coarse = np.random.default_rng(seed).integers(0, 255, (12, 16, 3), dtype=np.uint8)
     return cv2.resize(coarse, (128, 96), interpolation=cv2.INTER_CUBIC)
