@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from configs.errors import InputError
+from configs.messages import log
 from configs.schema import Params
 from dataloader.datasets import Place
 from dataloader.examples import Examples
@@ -37,6 +38,8 @@ def of(params: Params, labelled: Splits | None) -> Source:
 
 def _of_the_model(params: Params) -> Source:
     kind = settings.model_class(params.type)
+    if params.data.more_paths:
+        log.warning("%s has examples of its own. See that it reads every --data.", kind.__name__)
     named = dict(kind.examples(params) or {})
     is_usable = all(isinstance(each, Examples) and len(each) for each in named.values())
     if not is_usable or not named.keys() >= {"train", "val"}:

@@ -99,6 +99,8 @@ def _score_legacy(params: Params, path: str) -> Metrics:
     data = params.data.val_path or params.data.path
     if not data:
         raise InputError("Give the data to evaluate on: --eval_file_pattern, or --val_data.")
+    if params.data.more_paths and not params.data.val_path:
+        raise InputError("A legacy checkpoint is scored on one data set. Name it with --val_data.")
     whole = {"path": path, "prefix": "", "skip_checkpoint_variables": ""}
     changes = {"data.val_path": data, "train.checkpoint": whole, "strategy_type": "off"}
     params = params.replace(changes)
