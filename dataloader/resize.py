@@ -69,7 +69,7 @@ def to_size(
             tf.reduce_all(scaled == original),
             lambda: tf.cast(image, tf.uint8),
             lambda: tf.cast(
-                _by_kernels(image, original, scaled, settings.antialias) + half, tf.uint8
+                _by_kernels(image, original, scaled, bool(settings.antialias)) + half, tf.uint8
             ),
         )
         margin = size - tf.cast(scaled, tf.int32)

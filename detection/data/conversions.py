@@ -15,7 +15,7 @@ from dataloader import images
 from dataloader.formats import coco, tfrecord
 from dataloader.records import DataSet, Split
 from detection import fields
-from detection.data import inspection, splits
+from detection.data import splits
 from detection.predicting import drawing
 from detection.storage import files, unrecorded
 from detection.storage.writer import Writer, local_path
@@ -51,7 +51,7 @@ def write(
 
 def _sheet(data: DataSet) -> Image.Image:
     """Labelled samples, spread over the splits."""
-    records = [record for _, split in inspection.in_order(data) for record in split.records]
+    records = [record for _, split in splits.in_order(data) for record in split.records]
     samples = Split(records, {}).sample(_SHEET_COLUMNS * _SHEET_ROWS).records
     names = list({name: None for split in data.splits.values() for name in split.category_ids})
     rows = max(1, -(-len(samples) // _SHEET_COLUMNS))

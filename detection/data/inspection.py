@@ -14,6 +14,8 @@ from dataloader.checks import crowds, dataset_warnings, problems
 from dataloader.pixels import survey
 from dataloader.records import DataSet, Problem, Split
 from detection import settings, terminal
+from detection.data import conversions
+from detection.data.splits import in_order
 
 Pixels = dict[str, dict[str, Any]]  # by split
 
@@ -31,8 +33,6 @@ def inspect(
 
     `params` give the recipe that the data is checked against, `data.images` and `data.format`.
     """
-    from detection.data import conversions
-
     terminal.show_messages()
     params = params or settings.load_params("auto")
     opened, pixels = with_pixels(open_data(data, params), params)
@@ -127,7 +127,3 @@ def text(summarised: dict[str, Any]) -> str:
         for name, cells in rows
     ]
     return "\n".join([*lines, "", *(problems.summarise(found) or ["No problems found."])])
-
-
-def in_order(data: DataSet) -> list[tuple[str, Split]]:
-    return [(name, data.splits[name]) for name in ("train", "val", "test") if name in data.splits]

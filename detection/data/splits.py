@@ -59,6 +59,10 @@ def named(paths: datasets.Places) -> str:
     return " with ".join(datasets.listed(paths))
 
 
+def in_order(data: DataSet) -> list[tuple[str, Split]]:
+    return [(name, data.splits[name]) for name in ("train", "val", "test") if name in data.splits]
+
+
 def files_of(data: DataSet) -> Iterator[Path]:
     """The images and label files that the data was read from."""
     records = [record for split in data.splits.values() for record in split.records]

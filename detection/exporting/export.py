@@ -20,8 +20,9 @@ from dataloader.datasets import Place, Places, listed
 from detection import fields, terminal
 from detection.errors import ExportError
 from detection.exporting import comparison, samples
-from detection.exporting.exported import Exported, Signature
+from detection.exporting.exported import Exported
 from detection.exporting.formats import CLASSES, FORMATS, Content, format_of
+from detection.exporting.signature import Signature, signature_for
 from detection.predicting import loading
 from detection.storage.writer import Writer, local_path
 from modeling.weights import published
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 _TO_CALIBRATE, _TO_COMPARE = 48, 6  # images
 _SIDES, _BATCHES = range(32, 8193), range(1, 65)
-_RGB = [(band, 0.0, 255.0) for band in range(3)]
 _SAVED_MODEL = {
     *("saved_model.pb", "fingerprint.pb", "assets", "assets.extra", f"assets.extra/{CLASSES}"),
     *("variables", "variables/variables.index", "variables/variables.data-00000-of-00001"),
@@ -80,7 +80,7 @@ def export(
             tf.device("CPU")
         )  # so that a GPU changes neither the file nor its check
         predictor = predictors.load(model, trust, precision="float32", size=sides, nms_iou=nms_iou)
-        signature = _signature(predictor, input_size, batch, no_nms)
+        signature = signature_for(predictor, input_size, batch, no_nms)
         text = _described(predictor, exported_ids(predictor), signature, precision)
         log.info("Converting to %s in %s.", format, precision)
         graph = Graph(predictor, signature)
@@ -113,29 +113,6 @@ def _check(format_: str, precision: str, input_size: Sequence[int] | None, batch
         raise InputError(f"--input_size cannot be {' '.join(map(str, input_size))}: {advice}.")
     if batch not in _BATCHES:
         raise InputError(f"--batch cannot be {batch}: give 1 to {_BATCHES[-1]} images.")
-
-
-def _signature(
-    model: "Predictor", size: Sequence[int] | None, batch: int, no_nms: bool
-) -> Signature:
-    params, pixels = model.params, model.pixel_format
-    if no_nms and not params.has_nms:
-        log.info("The model has no NMS to leave out, so the file gives its final detections.")
-    elif no_nms and (further := model.task.kinds[1:]):
-        fault = f"The model predicts its {further[0]} for the boxes that NMS keeps"
-        raise InputError(f"{fault}, so it cannot be exported with --no_nms.")
-    # To the network, padding looks like the mean pixel.
-    mean, padding = model.task.image.pixel_mean, [0.0] * model.intake.layout.bands
-    for share, (band, low, high) in zip(mean, pixels.inputs() if pixels else _RGB, strict=True):
-        padding[band] = round(
-            low + share * (high - low), 6 if pixels and "float" in pixels.dtype else 0
-        )
-    return Signature(
-        batch,
-        (size[0], size[1]) if size else None,
-        tuple(padding) if size and params.input.keep_aspect_ratio else None,
-        params.postprocess if no_nms and params.has_nms else None,
-    )
 
 
 def _described(

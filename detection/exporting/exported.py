@@ -3,18 +3,16 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from pydantic import TypeAdapter
 
 from configs import user_code
 from configs.errors import InputError, blaming
 from configs.pixel_format import PixelFormat
-from configs.schema import Postprocess
 from configs.task import Task
 from dataloader import images
 from dataloader.formats import coco
@@ -22,39 +20,13 @@ from dataloader.records import Split
 from detection import settings, terminal
 from detection.exporting import host_nms
 from detection.exporting.formats import FORMATS
+from detection.exporting.signature import Signature
 from detection.predicting.detector import Detector
 from modeling import detections, fields
 from modeling.detections import Detections
 from modeling.metrics.coco_evaluator import CocoEvaluator
 from modeling.metrics.evaluator import Arrays, Evaluation
 from modeling.weights.model_folder import Manifest
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What a file takes and gives, as `signature` in its `classes.json` says."""
-
-    batch: int = 1
-    size: tuple[int, int] | None = None  # the only height and width that it takes
-    padding: tuple[float, ...] | None = (
-        None  # each band's value around a smaller image; None stretches
-    )
-    nms: Postprocess | None = None  # the settings for the NMS that it leaves to its caller
-
-    def filled(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The image at the size that the file takes, and its scale along y and x."""
-        whole = np.array(image.shape[:2])
-        if not self.size or self.size == image.shape[:2]:
-            return image, np.ones(2, np.float32)
-        scale = (self.size / whole).min() if self.padding else self.size / whole
-        height, width = np.clip(np.round(whole * scale), 1, self.size).astype(int).tolist()
-        method = cv2.INTER_AREA if height * width < whole.prod() else cv2.INTER_LINEAR
-        canvas = np.full((*self.size, image.shape[2]), self.padding or 0, image.dtype)
-        for band in range(image.shape[2]):  # OpenCV takes only some numbers of bands at once
-            canvas[:height, :width, band] = cv2.resize(
-                image[..., band], (width, height), interpolation=method
-            )
-        return canvas, ([height, width] / whole).astype(np.float32)
 
 
 class Exported(Detector):

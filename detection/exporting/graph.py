@@ -7,7 +7,7 @@ import tensorflow as tf
 from configs.pixel_format import PixelFormat
 from dataloader import resize
 from dataloader.pixels import bands
-from detection.exporting.exported import Signature
+from detection.exporting.signature import Signature
 from detection.predicting.predictor import Predictor
 from modeling import fields
 from modeling.base_model import PREDICT, Tensors

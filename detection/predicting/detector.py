@@ -4,12 +4,10 @@ import abc
 import contextlib
 import itertools
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard, TypeVar, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from PIL import Image
@@ -20,14 +18,13 @@ from configs.messages import log
 from configs.pixel_format import RGB, PixelFormat
 from configs.schema import Data
 from configs.task import Task, kind_of
-from dataloader import cores, datasets, fields, images, tiling, video
+from dataloader import datasets, fields, images, tiling, video
 from dataloader.checks import crowds
 from dataloader.pixels import bands
-from dataloader.reading.folder import files_under, image_files
 from dataloader.records import Split
 from detection import terminal
 from detection.data import held_out, splits
-from detection.predicting import thresholds, tiles
+from detection.predicting import inputs, thresholds, tiles
 from detection.predicting.results import Detections
 from detection.predicting.thresholds import MinScore
 from modeling.detections import DEFAULT_MIN_SCORE, Detections as Found
@@ -38,8 +35,6 @@ Picture: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
 Pictures: TypeAlias = Picture | int | Iterable[Picture | int]
 Classes: TypeAlias = str | Iterable[str] | None
 Tile: TypeAlias = bool | int | None
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class Detector(abc.ABC):
@@ -101,13 +96,14 @@ class Detector(abc.ABC):
         crops, their side in pixels, or False for none. `thresholds` explains the other arguments.
         """
         lowest = self.thresholds(min_score, classes, min_precision)
+        is_folder = inputs.is_path(image) and os.path.isdir(image)
         is_many = isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4
-        if not (is_many or _is_film(image) or (_is_path(image) and os.path.isdir(image))):
+        if not (is_many or inputs.is_film(image) or is_folder):
             return next(self.with_pixels([self._read(image)], lowest, tile))[1]
-        several: list[Any] = list(_within(image if is_many else [image]))
+        several: list[Any] = list(inputs.within(image if is_many else [image]))
         if any(isinstance(each, int) for each in several):
             raise InputError("A camera gives frames without end. Take them from `stream`.")
-        total = 0 if any(map(_is_film, several)) else len(several)
+        total = 0 if any(map(inputs.is_film, several)) else len(several)
         found = terminal.counting(self.stream(several, lowest, tile), total, "images")
         return [replace(each, pixels=None) if each.path else each for each in found]
 
@@ -170,7 +166,7 @@ class Detector(abc.ABC):
         return found
 
     def _stream(self, given: Iterable[Any], lowest: MinScore, tile: Tile) -> Iterator[Detections]:
-        for are_films, sources in itertools.groupby(_within(given), _is_film):
+        for are_films, sources in itertools.groupby(inputs.within(given), inputs.is_film):
             if not are_films:
                 yield from (each for _, each in self.with_pixels(self.read(sources), lowest, tile))
                 continue
@@ -187,7 +183,7 @@ class Detector(abc.ABC):
 
     def read(self, given: Iterable[Picture]) -> Iterator[tuple[np.ndarray, Path | None]]:
         """Decodes on other threads, a batch ahead."""
-        for image, future in _ahead(self._read, _within(given), self.batch_size):
+        for image, future in inputs.ahead(self._read, inputs.within(given), self.batch_size):
             try:
                 yield future.result()
             except InputError as error:
@@ -207,7 +203,7 @@ class Detector(abc.ABC):
         check_tile(tile)
         tile = bool(self.tile_size) if tile is None else tile
         size = self._trained_size if tile is True else (tile, tile)
-        for batch in _batches(read, 1 if tile or at_once else self.batch_size):
+        for batch in inputs.batches(read, 1 if tile or at_once else self.batch_size):
             pixels = [each for each, _ in batch]
             found = [self._tiled(pixels[0], size, lowest)] if tile else self.detect(pixels, lowest)
             for (image, path), each in zip(batch, found, strict=True):
@@ -221,7 +217,9 @@ class Detector(abc.ABC):
         windows = tiling.windows((height, width), size)
         crops = (image[y0:y1, x0:x1] for x0, y0, x1, y1 in windows)
         # A weak view of the whole of an object must still be there to outrank a part of it.
-        batches = (self.detect(each, min_score / 2) for each in _batches(crops, self.batch_size))
+        batches = (
+            self.detect(each, min_score / 2) for each in inputs.batches(crops, self.batch_size)
+        )
         return tiles.merge(list(itertools.chain(*batches)), windows, min_score)
 
     def _read(self, image: Picture) -> tuple[np.ndarray, Path | None]:
@@ -260,43 +258,3 @@ class Detector(abc.ABC):
 def check_tile(tile: Tile) -> None:
     if tile is not None and not isinstance(tile, bool) and tile < LEAST_TILE_SIDE:
         raise InputError(f"--tile cannot be {tile}: give {LEAST_TILE_SIDE} pixels or more.")
-
-
-def _is_path(given: object) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(given, str | os.PathLike)
-
-
-def _is_film(given: object) -> bool:
-    is_video = _is_path(given) and video.is_named(given) and not os.path.isdir(given)
-    return is_video or isinstance(given, int)
-
-
-def _within(given: Iterable[Any]) -> Iterator[Any]:
-    """Each folder gives way to its images."""
-    for each in given:
-        if not (_is_path(each) and os.path.isdir(each)):
-            yield each
-            continue
-        found = image_files(files_under(Path(each)))
-        if not found:
-            raise InputError(f"No images in {each}. They end in {', '.join(images.SUFFIXES)}.")
-        yield from found
-
-
-def _ahead(work: Callable[[T], U], items: Iterable[T], count: int) -> Iterator[tuple[T, Future[U]]]:
-    """Unlike an executor's `map`, this takes no more than `count` items before their turn."""
-    waiting: deque[tuple[T, Future[U]]] = deque()
-    with ThreadPoolExecutor(cores.available()) as pool:
-        for item in items:
-            # A camera or a PIL sequence hands out one buffer over and over.
-            own: Any = item.copy() if isinstance(item, np.ndarray | Image.Image) else item
-            waiting.append((own, pool.submit(work, own)))
-            if len(waiting) > count:
-                yield waiting.popleft()
-        yield from waiting
-
-
-def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
