@@ -15,7 +15,8 @@ from dataloader import cores
 from detection.devices import nvidia
 
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
-_CPU_BATCH, _MIN_STEPS_PER_EPOCH, _MAX_RATE_FACTOR = 2, 50, 2.0
+_CPU_BATCH, _MIN_STEPS_PER_EPOCH = 2, 50
+_LARGEST_MEASURED_BATCH = 64  # the learning rate grows up to here; see docs/benchmarks.md
 _MAX_WORKERS = 32
 _BFLOAT16_SPEED, _ACCELERATOR_SPEED = 1.5, 30.0
 
@@ -165,7 +166,7 @@ def with_batches(params: Params, replicas: int, earlier: int | None = None) -> P
         most = min(8 * replicas, int(params.train.samples_per_epoch) // _MIN_STEPS_PER_EPOCH)
         size = _CPU_BATCH if on_cpu else max(_CPU_BATCH, most - most % replicas)
         size = earlier or size + -size % replicas
-        factor = min(math.sqrt(size / _CPU_BATCH), _MAX_RATE_FACTOR)
+        factor = math.sqrt(min(size, _LARGEST_MEASURED_BATCH) / _CPU_BATCH)
         rate = params.train.learning_rate
         for name in ("init_learning_rate", "warmup_learning_rate", "min_learning_rate"):
             changes[f"train.learning_rate.{name}"] = factor * getattr(rate, name)
