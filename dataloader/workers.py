@@ -13,6 +13,7 @@ import queue
 import signal
 import subprocess
 import sys
+import time
 import traceback
 import weakref
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ from configs.messages import log
 from dataloader.examples import Order
 
 _ALIGNMENT = 64  # bytes; TensorFlow takes an array that is so aligned without a copy
+_DRAINING_SECONDS = 0.5
 _START = "import sys; sys.path[:] = sys.argv[3:]; from dataloader.workers import serve; serve()"
 # A worker leaves the GPU alone, and has one core.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -158,6 +160,8 @@ def _end(workers: list[_Worker]) -> None:
     for each in workers:
         each.process.kill()
         each.process.wait()
+    # tf.data's calls now fail at once. One that is under way as Python exits would hang it.
+    time.sleep(_DRAINING_SECONDS)
 
 
 def serve() -> None:
