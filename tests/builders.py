@@ -1,6 +1,7 @@
 """Builds the settings, batches, label files and toy model that tests share."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -124,9 +125,9 @@ def batch(objects, size=(64, 80), limit=4, mask_side=56):
 
 def write_image(path, size=(40, 60), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.random.default_rng(list(str(path).encode())).integers(
-        0, 255, (*size, 3), dtype=np.uint8
-    )
+    # The pixels decide which images are held out, so the temporary folder's name must not.
+    name = re.sub(r".*/pytest-\d+/(popen-gw\d+/)?[^/]+/", "", str(path))
+    pixels = np.random.default_rng(list(name.encode())).integers(0, 255, (*size, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(path, **options)
     return path
 

@@ -91,7 +91,7 @@ def test_eval_matches_classes_by_name_and_answers_in_the_datas_ids(
 def test_eval_scores_the_images_that_the_run_held_out(shapes, tmp_path, capsys):
     data = shapes / "annotations/instances_train.json"
     detection.train(toy("train.total_steps=1"), data, tmp_path)
-    for options, count in (([], 1), (["--split", "train"], 8)):
+    for options, count in (([], 2), (["--split", "train"], 8)):
         assert main("eval", tmp_path, "--data", data, "--json", *options) == 0
         assert json.loads(capsys.readouterr().out)["examples"] == count
 

@@ -14,8 +14,7 @@ import detection
 from dataloader import datasets, video
 from dataloader.formats import tfrecord
 from detection import cli
-from detection.cli import commands
-from detection.predicting import outputs
+from detection.predicting import loading, outputs
 from detection.predicting.detector import Detector
 from modeling.detections import Detections
 from modeling.weights.model_folder import Manifest
@@ -122,7 +121,7 @@ class Finder(Detector):
 @pytest.fixture
 def finder(monkeypatch):
     detector = Finder(Manifest({"star": 1}), {}, (40, 60))
-    monkeypatch.setattr(commands, "_detector", lambda _: detector)
+    monkeypatch.setattr(loading, "load", lambda *_, **__: detector)
 
 
 @pytest.mark.parametrize(

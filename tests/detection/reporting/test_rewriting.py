@@ -77,7 +77,7 @@ def test_detections_stay_on_their_images_when_the_ids_shift(tmp_path, form):
 def test_the_held_out_images_are_found_when_another_tenth_would_be(tmp_path):
     labels = {f"{k:02}.png": [Box("cat", cell(k))] for k in range(30)}
     write_labels(tmp_path / "data", labels, "voc")
-    run = store(train(tmp_path), labels)
+    run = store(train(tmp_path, "data.hold_out=position"), labels)
     write_labels(tmp_path / "data", {f"0{k}a.png": BOTH[:1] for k in range(5)}, "voc")
     detection.report(run)
     assert "on 3 validation images" in text(run)
