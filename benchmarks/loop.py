@@ -103,7 +103,7 @@ def teacher(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    defaults = {suggest: (["cards", "aquarium", "blood_cells"], 20, [0, 1, 2])}
+    defaults = {suggest: (["cards", "blood_cells", "nuclei"], 20, [0, 1, 2])}
     for run, (sets, count, seeds) in (
         defaults | {teacher: (["cards", "aquarium"], 40, [0])}
     ).items():

@@ -78,7 +78,9 @@ def main() -> None:
         return _measure(args, int(args.measure[0]), int(args.measure[1]), args.measure[2])
     spy, most = peers.python().with_name("py-spy"), len(os.sched_getaffinity(0))
     print("| cores | workers | images/s | ms an image under the GIL |\n|---|---|---|---|")
-    for cores, workers in dict.fromkeys([(1, 0), (most, 0), (1, 1), (most, most)]):
+    for cores, workers in dict.fromkeys(
+        [(1, 0), (most, 0), (1, 1), (most, max(most - 1, 1)), (most, most)]
+    ):
         line = [sys.executable, "-m", "benchmarks.workers", *sys.argv[1:]]
         got = peers.measured(line, measure=(cores, workers, spy))
         print(f"| {cores} | {workers} | {got['rate']:.0f} | {1000 * got['gil']:.2f} |", flush=True)
