@@ -113,8 +113,9 @@ def test_evaluation_gathers_no_images(trained, shapes, monkeypatch):
 def test_doctor_tells_a_sound_machine_from_one_with_a_wrong_kernel(is_sound, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_TIMED_SECONDS", 0.1)
     if not is_sound:
-        right = winograd._apply
-        monkeypatch.setattr(winograd, "_apply", lambda *given: 1.2 * right(*given))
+        # The step that is tried takes this convolution, and the plain one does not.
+        monkeypatch.setattr(winograd, "pays", lambda _, kernel: kernel[0] == 3)
+        monkeypatch.setattr(winograd, "convolve", lambda x, k: tf.nn.conv2d(x, k[::-1], 1, "SAME"))
     status = cli.main(["doctor", "--json", *flags(small_overrides("retinanet.yaml"))])
     found = json.loads(capsys.readouterr().out)
     assert (status, found["sound"], found["losses"]["agree"]) == (
