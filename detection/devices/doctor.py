@@ -1,7 +1,6 @@
 """`detection doctor`: whether a device computes what the CPU does, and what limits its speed."""
 
 import contextlib
-import importlib.metadata
 import math
 import platform
 import time
@@ -11,12 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import detection
 from configs.errors import InputError
 from configs.schema import Params
 from dataloader import cores, demo, images
 from dataloader.pipeline import Pipeline
-from detection import settings, terminal
+from detection import settings, terminal, versions
 from detection.data import splits
 from detection.devices import hardware, nvidia
 from detection.devices.team import Team
@@ -82,14 +80,11 @@ def text(found: Json) -> str:
 
 
 def _machine(params: Params) -> Json:
-    versions = {"detection": detection.__version__, "Python": platform.python_version()}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
+    installed = versions.of(_PACKAGES)
     devices = [{"type": "CPU", "name": platform.machine(), "cores": f"{cores.available()} cores"}]
     with contextlib.suppress(nvidia.DriverError):  # `gpu_problems` says so
         devices += [{"type": "GPU"} | each._asdict() for each in nvidia.cards()]
-    return {"versions": versions, "devices": devices, "problems": hardware.gpu_problems(params)}
+    return {"versions": installed, "devices": devices, "problems": hardware.gpu_problems(params)}
 
 
 def _trial(params: Params) -> Json:

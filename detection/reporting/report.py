@@ -1,15 +1,11 @@
 """Gathers what a run's folder and its data say, and fills the page with it."""
 
-import contextlib
-import importlib.metadata
 import json
 import os
-import platform
 import time
 from pathlib import Path
 from typing import Any
 
-import detection
 from configs import recipes, validation, yaml_text
 from configs.errors import InputError, blaming
 from configs.messages import log
@@ -19,7 +15,7 @@ from configs.task import Task
 from configs.training import Eval
 from dataloader.checks import problems
 from dataloader.records import in_bulk
-from detection import terminal
+from detection import terminal, versions
 from detection.data import splits
 from detection.data.splits import Splits
 from detection.reporting import advice, charts, errors, outdated, pages, scored_images
@@ -114,7 +110,7 @@ def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
         history=charts.of_history(history, _headline(metrics, followed)),
         problems=labelled and problems.summarise(labelled.problems),
         settings_text=yaml_text.dumps(settings),
-        versions=_versions(),
+        versions=versions.of(_PACKAGES),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
     )
 
@@ -152,11 +148,3 @@ def _headline(metrics: dict[str, Any], followed: list[str]) -> list[str]:
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
-
-
-def _versions() -> dict[str, str]:
-    versions = {"detection": detection.__version__, "Python": platform.python_version()}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
