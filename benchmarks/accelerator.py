@@ -1,18 +1,17 @@
 """Compiles recipes' training steps with XLA, counts their loops, and runs them on JAX.
 
 The step goes by way of StableHLO, so it runs on a GPU if the peers' environment has `jax[cuda12]`,
-whatever TensorFlow's build. Its losses are held against TensorFlow's on the CPU. The COCO recipes
-run beside torchvision's. With `--keep DIR`, the scripts in `peers/` can be run on another machine,
-without TensorFlow.
+whatever TensorFlow's build. Its losses and gradient norm are held against TensorFlow's on the CPU.
+The COCO recipes run beside torchvision's. With `--keep DIR` nothing is run here:
+`python benchmarks/peers/programs.py DIR` does that on any machine with JAX and torchvision.
 """
 
 import argparse
-import lzma
-import pickle
 import re
+import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -39,7 +38,6 @@ _SIZES |= {"dinov2.num_heads": 6, "dinov2.num_blocks": 12}  # for what would be 
 class Program(NamedTuple):
     loops: list[loops.Loop]
     transfers: int  # the operations that talk to the host
-    batch: detection.Arrays  # as the program's seeds make it
 
 
 def prepared(
@@ -63,24 +61,30 @@ def prepared(
     return settings.model_class(params.type)(run.params), batch
 
 
-def write_program(model: detection.Model, batch: detection.Arrays, path: Path) -> Program:
-    """The model's large weights become those that the program's seeds make."""
+def write_program(
+    model: detection.Model, batch: detection.Arrays, path: Path, checked: bool = False, **more: Any
+) -> Program:
+    """The model's large weights become those that the program's seeds make.
+
+    With `checked`, the file also holds the values that the first step gives on the CPU.
+    """
     step = TrainStep(model, tf.distribute.get_strategy())
 
     def update(batch: detection.Tensors) -> detection.Tensors:
         losses, gradients = step.losses_and_gradients(batch)
         step.apply(gradients)
-        return losses
+        return losses | {"gradient_norm": tf.linalg.global_norm(gradients)}
 
-    tensors = tf.nest.map_structure(tf.constant, batch)
+    # Only the pixels are made from a seed, since boxes drawn at random would not be boxes.
+    packed_batch = batch | {"images": seeded.packed(batch["images"], 0)}
+    tensors = {name: tf.constant(seeded.unpacked(each)) for name, each in packed_batch.items()}
     compiled = tf.function(update, autograph=False, jit_compile=True)
     function = compiled.get_concrete_function(tensors)
     stages = compiled.experimental_get_compiler_ir(tensors)
     owners = {id(each.handle): each for each in (*function.variables, *model.network.variables)}
     captured = [owners.get(id(each), each) for each in function.captured_inputs]
-    given = [*tf.nest.flatten(tensors), *captured]
-    arguments = [seeded.packed(np.asarray(_read(x)), seed) for seed, x in enumerate(given)]
-    for each, value in zip(given, arguments, strict=True):
+    state = [seeded.packed(np.asarray(_read(x)), seed) for seed, x in enumerate(captured, 1)]
+    for each, value in zip(captured, state, strict=True):
         if isinstance(each, tf.Variable):
             each.assign(seeded.unpacked(value))
     text = stages(stage="hlo")
@@ -88,13 +92,15 @@ def write_program(model: detection.Model, batch: detection.Arrays, path: Path) -
     pairs = re.findall(r"\{(\d+)\}: \((\d+), ", text.partition("\n")[0])
     program = {
         "stablehlo": stages(stage="stablehlo_serialized"),
-        "arguments": arguments,
-        "losses": sorted(function.structured_outputs),
+        "batch": dict(sorted(packed_batch.items())),
+        "state": state,
+        "values": sorted(function.structured_outputs),
         "changed": [int(argument) for _, argument in pairs],
+        "precision": model.precision,
+        "on_cpu": _values_on_cpu(model, tensors) if checked else None,
     }
-    path.write_bytes(lzma.compress(pickle.dumps(program), preset=1))
-    batch = tf.nest.pack_sequence_as(batch, [*map(seeded.unpacked, arguments[: len(batch)])])
-    return Program(loops.of(text), len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)), batch)
+    seeded.save(program | more, path)
+    return Program(loops.of(text), len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)))
 
 
 def _read(captured: tf.Tensor) -> tf.Tensor:
@@ -105,7 +111,7 @@ def _read(captured: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=captured, dtype=dtype)
 
 
-def losses_on_cpu(model: detection.Model, batch: detection.Arrays) -> dict[str, float]:
+def _values_on_cpu(model: detection.Model, batch: detection.Tensors) -> dict[str, float]:
     """Of the same weights, with the same batch norm frozen, but in float32 and without XLA."""
     plain = {"architecture.precision": "float32", "enable_xla": False}
     with tf.device("CPU"):
@@ -113,36 +119,22 @@ def losses_on_cpu(model: detection.Model, batch: detection.Arrays) -> dict[str, 
         for name, variable in variables_by_name(twin.network).items():
             variable.assign(weights[name])
         step = TrainStep(twin, tf.distribute.get_strategy())
-        losses, _ = step.losses_and_gradients(tf.nest.map_structure(tf.constant, batch))
-    return {name: float(each) for name, each in losses.items()}
+        losses, gradients = tf.function(step.losses_and_gradients, autograph=False)(batch)
+        values = losses | {"gradient_norm": tf.linalg.global_norm(gradients)}
+    return {name: float(each) for name, each in values.items()}
 
 
-def _report(recipe: str, args: argparse.Namespace, folder: Path) -> str:
-    path, arrays = folder / f"{Path(recipe).stem}.xz", folder / f"{Path(recipe).stem}.npz"
+def _compile(recipe: str, args: argparse.Namespace, folder: Path) -> str:
+    path = folder / f"{Path(recipe).stem}.{args.precision}.{args.batch_size}.xz"
     model, batch = prepared(recipe, args.batch_size, args.precision, *args.set)
-    program = write_program(model, batch, path)
+    checked = not (args.unchecked or args.compile_only)
+    program = write_program(model, batch, path, checked, recipe=recipe, peer=_COCO.get(recipe))
     turns = sum(each.turns for each in program.loops)
-    said = (
+    return (
         f"{recipe}: {path.stat().st_size / 1e6:.1f} MB, {program.transfers} host transfers, and "
         f"{len(program.loops)} loops of {turns:.0f} turns at worst"
         f"{'' if model.params.has_nms else ', with those of the matching'}."
     )
-    if args.compile_only:
-        return said
-    ours = peers.run("stablehlo_step.py", path, steps=args.steps)
-    losses = losses_on_cpu(model, program.batch)
-    gap = max(abs(ours["losses"][name] - x) / max(abs(x), 1e-3) for name, x in losses.items())
-    said += (
-        f" On {ours['device']}: {args.batch_size / ours['seconds']:.2f} images/s. A step is "
-        f"{ours['flops'] / 1e9:.0f} GFLOP and {ours['bytes'] / 1e9:.1f} GB of memory traffic. "
-        f"The losses are within {gap:.1e} of TensorFlow's on the CPU."
-    )
-    if recipe in _COCO:
-        np.savez_compressed(arrays, allow_pickle=False, **program.batch)
-        options = {"steps": max(1, args.steps), "precision": args.precision}
-        theirs = peers.run("torchvision_step.py", _COCO[recipe], arrays, **options)
-        said += f" torchvision: {args.batch_size / theirs['seconds']:.2f} on {theirs['device']}."
-    return said
 
 
 def main() -> None:
@@ -153,15 +145,19 @@ def main() -> None:
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
     parser.add_argument("--set", action="append", default=[], help="a setting of every recipe")
     parser.add_argument("--compile_only", action="store_true", help="count, and run nothing")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="for the programs and batches")
+    parser.add_argument(
+        "--unchecked", action="store_true", help="spare the CPU its step, which takes much memory"
+    )
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="write the programs here")
     args = parser.parse_args()
-    for name in args.recipes or recipes.shipped_recipes():
-        with tempfile.TemporaryDirectory() as scratch:
-            (folder := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-            print(
-                _report(f"{name}_r50_coco.yaml" if name in KINDS else name, args, folder),
-                flush=True,
-            )
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        for name in args.recipes or recipes.shipped_recipes():
+            recipe = f"{name}_r50_coco.yaml" if name in KINDS else name
+            print(_compile(recipe, args, folder), flush=True)
+        if not (args.keep or args.compile_only):
+            script = Path(peers.__file__).with_name("programs.py")
+            subprocess.run([peers.python(), script, folder, f"--steps={args.steps}"], check=True)
 
 
 if __name__ == "__main__":

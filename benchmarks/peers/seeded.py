@@ -1,5 +1,8 @@
 """Stands a few numbers in for a large array, so that a program with its arguments stays small."""
 
+import lzma
+import pickle
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,3 +34,12 @@ def unpacked(value: Any) -> np.ndarray:
     # NumPy promises the same numbers in every release for this generator alone.
     drawn = np.random.RandomState(seed).normal(mean, deviation, shape)
     return (drawn.clip(0, 255) if dtype == "uint8" else drawn).astype(dtype)
+
+
+def save(contents: dict[str, Any], path: Path) -> None:
+    path.write_bytes(lzma.compress(pickle.dumps(contents), preset=1))
+
+
+def load(path: Path) -> dict[str, Any]:
+    """The file is a pickle, so load only one that you wrote."""
+    return dict(pickle.loads(lzma.decompress(path.read_bytes())))
