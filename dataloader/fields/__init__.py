@@ -61,6 +61,12 @@ class Field(FieldSpec):
                     fault = f"an object of {record.path.name} has {has} {self.coco_key}"
                     raise InputError(f"In {origin}, {fault}. Give every object {wanted}.")
 
+    def taught(self, records: Sequence[Record]) -> Sequence[Record]:
+        """A teacher's labels as they are to be learnt. The teacher may not predict the field."""
+        if not self.may_be_missing:
+            self.check(records, "the teacher's labels")
+        return records
+
     def load(self, record: Record, params: Params) -> np.ndarray:
         """The values of an image's objects, [objects, *shape]. They are 0 where there is none."""
         values = np.zeros((len(record.objects), *self.shape), np.float32)

@@ -1,6 +1,10 @@
-"""Rotated boxes as labels: float32 [objects, 4, 2], x y in pixels of the four corners in turn."""
+"""Rotated boxes as labels: float32 [objects, 4, 2], x y in pixels of the four corners in turn.
+
+Where all four lie on one point, the angle is unknown, and the object teaches only its upright box.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import cv2
@@ -13,6 +17,9 @@ from dataloader.affine import rectangle_around
 from dataloader.checks.corners import of as stated
 from dataloader.fields import Field, Warp
 from dataloader.records import Object, Record
+
+_TURN = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+_CIRCLE = np.stack([np.cos(_TURN), np.sin(_TURN)], axis=1)
 
 
 class Corners(Field):
@@ -37,6 +44,15 @@ class Corners(Field):
             fault = f"There are neither rotated boxes nor polygons in {origin}"
             raise InputError(f"{fault}. To train on its upright boxes, use retinanet.yaml.")
 
+    def taught(self, records: Sequence[Record]) -> Sequence[Record]:
+        """People's plain boxes are upright rectangles, but a teacher's say nothing of the angle."""
+
+        def marked(each: Object) -> Object:
+            unknown = (each.extra or {}) | {"corners": [0.0] * 8}
+            return each if stated(each) or each.mask else replace(each, extra=unknown)
+
+        return [replace(each, objects=tuple(map(marked, each.objects))) for each in records]
+
     def digest(self, each: Object) -> Any:
         return stated(each)
 
@@ -46,9 +62,16 @@ class Corners(Field):
         return np.array(rectangles, np.float32).reshape(-1, *self.shape)
 
     def outlines(self, values: np.ndarray, boxes: np.ndarray) -> dict[int, np.ndarray]:
-        """The part of each rectangle that a crop has left in its box."""
+        """The part of each rectangle that a crop has left in its box.
+
+        An object of unknown angle is taken for the ellipse within its box (Kalra et al., 2021),
+        since a box around the turned corners would be too large for nearly any object.
+        """
         found = dict[int, np.ndarray]()
         for row, box in enumerate(boxes[:, [[1, 0], [3, 0], [3, 2], [1, 2]]]):
+            if np.ptp(values[row], axis=0).max() < 1e-2:
+                found[row] = box.mean(axis=0) + _CIRCLE * np.ptp(box, axis=0) / 2
+                continue
             # OpenCV loses its way where a corner lies exactly on the other polygon's edge.
             wider = box + np.sign(box - box.mean(axis=0)) / 100
             area, visible = cv2.intersectConvexConvex(values[row], wider)

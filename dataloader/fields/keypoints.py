@@ -89,14 +89,13 @@ class Keypoints(KeypointSpec, Field):
                 f"There are no keypoints in {origin}. If they are in a file of their own, such as "
                 "person_keypoints_train2017.json, name it. To train on boxes, use retinanet.yaml."
             )
-        theirs = dict.fromkeys(
-            name for x in _skeletons(records) for name in keypoints.called(x.names, self.names)
-        )
-        if self.names and theirs and theirs.keys().isdisjoint(self.names):
-            raise InputError(
-                f"The keypoints in {origin} ({some_of(theirs)}) include none of the model's "
-                f"({some_of(self.names)}). Points are matched by name."
-            )
+        if fault := self._mismatch(records, origin):
+            raise InputError(fault)
+
+    def taught(self, records: Sequence[Record]) -> Sequence[Record]:
+        if fault := self._mismatch(records, "the teacher's labels"):
+            log.warning("%s The teacher teaches no points.", fault)
+        return records
 
     def digest(self, each: Object) -> Any:
         return self.label(each)
@@ -109,6 +108,17 @@ class Keypoints(KeypointSpec, Field):
         inside = (np.abs(points - half) <= half + _EDGE_TOLERANCE).all(axis=-1, keepdims=True)
         moved = np.concatenate([points, values[..., 2:]], axis=-1, dtype=np.float32)
         return moved * (inside & (values[..., 2:] > 0))
+
+    def _mismatch(self, records: Sequence[Record], origin: str) -> str | None:
+        theirs = dict.fromkeys(
+            name for x in _skeletons(records) for name in keypoints.called(x.names, self.names)
+        )
+        if not (self.names and theirs and theirs.keys().isdisjoint(self.names)):
+            return None
+        return (
+            f"The keypoints in {origin} ({some_of(theirs)}) include none of the model's "
+            f"({some_of(self.names)}). Points are matched by name."
+        )
 
     def _margin(self, records: Sequence[Record]) -> float:
         """How far past their boxes nearly all the points lie, with some room to spare."""

@@ -154,8 +154,7 @@ def _records(lesson: Lesson, params: Params, data: Splits, task: Task) -> Sequen
         (path := Path(scratch, TAUGHT)).write_text(files.to_json(lesson), "utf-8")
         (split,) = datasets.read(path, params.teacher.unlabelled, "coco").splits.values()
     for field in map(fields.of, task.fields):
-        if not field.may_be_missing:
-            field.check(split.records, "the teacher's labels")
+        split = split.with_records(field.taught(split.records))
     val = data.evaluated["val"].records
     for line in problems.summarise(near_copies.between(split.records, val, "--unlabelled", "val")):
         log.warning(line)

@@ -35,8 +35,11 @@ class CornersBranch(Branch):
     def branch_losses(
         self, labels: Tensors, outputs: Tensors, matches: Matches, boxes: tf.Tensor
     ) -> Tensors:
-        per_anchor = distance(outputs["corner_deltas"], matches.take(labels["corners"]), boxes)
-        return {"corner_loss": losses.mean_per(per_anchor, matches.positive, matches.positive)}
+        """An object whose corners all lie on one point has no known angle, and is left out."""
+        corners = matches.take(labels["corners"])
+        known = matches.positive & (_norm(corners[..., 0, :] - corners[..., 2, :]) > 1e-2)
+        per_anchor = distance(outputs["corner_deltas"], corners, boxes)
+        return {"corner_loss": losses.mean_per(per_anchor, known, known)}
 
     def nms_options(self, outputs: Tensors, boxes: tf.Tensor) -> dict[str, Any]:
         rectangles = decode(outputs["corner_deltas"], boxes)

@@ -8,13 +8,15 @@ import pytest
 from PIL import Image
 
 import detection
-from dataloader import datasets
+from dataloader import affine, datasets
+from dataloader.records import Split
+from dataloader.scenes import Scenes
 from detection import cli
 from detection.data import held_out, splits
 from detection.devices.team import Team
 from detection.labelling import teacher
 from detection.storage.run_folder import RunFolder
-from tests.builders import toy, write_coco, write_image
+from tests.builders import resolved, toy, write_coco, write_image
 from tests.detection.scripted import Scripted
 
 SURE, UNSURE = (5, 5, 25, 25, "cat", 0.9), (35, 10, 55, 30, "cat", 0.3)
@@ -28,11 +30,12 @@ def teach(tmp_path, monkeypatch):
     for name in ("a.png", "deeper/a.png"):
         write_image(tmp_path / "more" / name)
 
-    def teach(*found, settings=(), resumes=False, model=None):
+    def teach(*found, settings=(), resumes=False, model=None, task=None):
         monkeypatch.setattr(teacher.loading, "load", lambda *_: model or Scripted(found))
         places = f"data.val_path={val}", f"teacher={{path: it, unlabelled: {tmp_path / 'more'}}}"
-        params, task = toy(*places, *settings), detection.Task()
-        data, folder = splits.read(params, tmp_path / "data", task), RunFolder(tmp_path / "run")
+        params, task = toy(*places, *settings), task or detection.Task()
+        data = splits.read(params, tmp_path / "data", detection.Task())
+        folder = RunFolder(tmp_path / "run")
         taught = teacher.taught(data, params, task, folder, Team(), resumes, False)
         assert taught.evaluated == data.evaluated
         teach.mark = taught.manifest(task).mark
@@ -69,6 +72,19 @@ def test_classes_go_by_name_and_the_teachers_others_are_background(teach):
     assert ([each.name for each in last.objects], last.ignored) == (["pet"], ())
     with pytest.raises(detection.InputError, match="include none of the data's"):
         teach(model=Scripted([], names=["car"]))
+
+
+def test_a_teachers_plain_box_has_no_angle_and_does_not_swell_when_turned(teach):
+    params, task = resolved("rotated.yaml", "input.classes=[cat]"), detection.Task()
+    task = task.with_field("corners")
+    labelled, *_, taught = teach(SURE, task=task)
+    scenes = Scenes(Split([labelled, taught], {"cat": 1}), params, task, 0)
+    assert np.ptp(scenes[0].fields["corners"][0], axis=0).tolist() == [20, 20]
+    turn = np.sqrt(0.5) * np.array([[1, -1, 0], [1, 1, 0], [0, 0, np.sqrt(2)]])
+    turned = scenes[1].warped(scenes[1].image, affine.upright(shift=(0, 30)) @ turn).fields
+    assert np.ptp(turned["corners"][0], axis=0).tolist() == [0, 0]
+    y, x = 15 * np.sqrt(2), 30  # where the centre goes
+    np.testing.assert_allclose(turned["boxes"][0], [y - 10, x - 10, y + 10, x + 10], atol=0.01)
 
 
 def test_validation_images_among_the_unlabelled_ones_are_not_trained_on(teach, tmp_path, caplog):

@@ -11,6 +11,8 @@ from shapely import affinity
 import detection
 from modeling.branches import corners as branch
 from modeling.ops import rotated_boxes
+from modeling.ops.assignment import Matches
+from tests.builders import resolved
 
 
 def polygon(x, y, length, width, radians):
@@ -89,6 +91,20 @@ def test_the_loss_has_no_jump_at_any_angle_and_tells_the_right_one(sides):
     assert np.abs(np.diff(loss)).max() < 0.04
     assert abs((angles[loss.argmin()] - 0.3 + 0.1) % (np.pi / 2) - 0.1) < 0.01
     assert loss.max() > 0.45
+
+
+def test_an_object_of_unknown_angle_adds_nothing_to_the_loss():
+    known, unknown = corners(30, 20, 20, 10, 0.5), np.full((4, 2), 7, np.float32)
+    deltas, boxes = tf.ones([1, 2, 7]), tf.constant([[[10.0, 19, 30, 41]] * 2])
+    matches = Matches(tf.constant([[0, 1]]), tf.ones([1, 2], bool), tf.zeros([1, 2], bool))
+    head = branch.CornersBranch(resolved("rotated.yaml"))
+
+    def loss(*objects):
+        labels, outputs = {"corners": tf.stack(objects)[None]}, {"corner_deltas": deltas}
+        return float(head.branch_losses(labels, outputs, matches, boxes)["corner_loss"])
+
+    assert loss(known, unknown) == pytest.approx(loss(known, known))
+    assert loss(unknown, unknown) == 0 < loss(known, known)
 
 
 def scored(tmp_path, true, found):
