@@ -4,7 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from configs.schema import Anchor, Architecture, Input, Level, Params, Postprocess
+from configs.data import Input
+from configs.network import Anchor, Architecture, Level, Postprocess
+from configs.schema import Params
 from configs.section import Auto, Count, Fraction, Natural, NonNegative, Positive, Section, setting
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from configs.schema import Input
+from configs.data import Input
 from configs.section import resolved
 from dataloader import affine
 from dataloader.scenes import Scene

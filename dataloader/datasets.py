@@ -11,8 +11,8 @@ from itertools import product
 from pathlib import Path
 from types import ModuleType
 
+from configs.data import is_url
 from configs.errors import InputError
-from configs.schema import is_url
 from dataloader import formats, images, joining
 from dataloader.checks import dataset_warnings, label_repair
 from dataloader.formats import tfrecord

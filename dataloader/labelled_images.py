@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from configs.schema import Input, Params
+from configs.data import Input
+from configs.schema import Params
 from configs.section import resolved
 from configs.task import Task
 from dataloader import affine, fields, sizes, statistics

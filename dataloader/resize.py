@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from configs.schema import Input
+from configs.data import Input
 from dataloader import sizes
 
 

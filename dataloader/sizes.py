@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from configs.schema import Input
+from configs.data import Input
 
 
 def fitted(original: Any, settings: Input, zoom: Any, xp: Any) -> Any:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from configs import candidates, legacy, recipes, user_code, validation
+from configs.data import is_url
 from configs.detr import DetrParams
 from configs.dfine import DFineParams
 from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
-from configs.schema import Params, is_url
+from configs.schema import Params
 from configs.task import Task
 from modeling import backbones
 

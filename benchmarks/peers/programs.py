@@ -1,4 +1,4 @@
-"""Runs the programs that `benchmarks.accelerator` wrote, and prints a table. It needs no TensorFlow.
+"""Runs the programs that `benchmarks.accelerator` wrote, without TensorFlow, and prints a table.
 
 Each program, and torchvision's step beside a COCO recipe's, has a process of its own.
 """

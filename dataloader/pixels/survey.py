@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from configs.data import Input
 from configs.errors import InputError
 from configs.pixel_format import RGB, Layout, PixelFormat, Range
-from configs.schema import Input
 from dataloader import images
 from dataloader.pixels import bands, ranges, transparency
 from dataloader.records import Problem, Record, Split

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from configs.data import Data
 from configs.errors import InputError, some_of
 from configs.messages import log
-from configs.schema import Data
 from dataloader import images as image_files
 from dataloader.datasets import Place, Places, listed
 from dataloader.formats import coco

@@ -1,8 +1,9 @@
 """Decides the model's classes from the settings and the data."""
 
+from configs.data import Input
 from configs.errors import InputError, some_of
 from configs.messages import log
-from configs.schema import Input, Params
+from configs.schema import Params
 from dataloader import datasets
 from dataloader.records import Id, Split
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from configs.data import is_url
 from configs.errors import InputError, blaming, some_of
 from configs.messages import log
-from configs.schema import is_url
 from dataloader import images
 from dataloader.formats import coco, tfrecord
 from dataloader.records import DataSet, Split

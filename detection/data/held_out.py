@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from configs.data import Input
 from configs.messages import log
-from configs.schema import Input
 from dataloader import contents, datasets, fields, holding_out
 from dataloader.reading.folder import grouped
 from dataloader.records import Record, Split

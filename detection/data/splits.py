@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from configs.data import Data, is_url
 from configs.errors import InputError, some_of
 from configs.messages import log
-from configs.schema import Data, Params, is_url
+from configs.schema import Params
 from configs.task import Task
 from dataloader import datasets, fields, holding_out, statistics
 from dataloader.checks import crowds, near_copies, problems

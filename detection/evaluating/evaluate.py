@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from configs.data import Data
 from configs.errors import InputError
-from configs.schema import Data
 from dataloader.datasets import Place, Places, listed
 from detection import terminal
 from detection.data import held_out, splits

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from configs import recipes
+from configs.data import is_url
 from configs.errors import InputError, some_of
 from configs.messages import log
-from configs.schema import Params, is_url
+from configs.schema import Params
 from configs.task import Task
 from detection import settings
 from detection.data import splits

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic_core import to_json
 
+from configs.data import Data
 from configs.errors import InputError
 from configs.messages import log
-from configs.schema import Data
 from configs.task import built_in_fields
 from dataloader import demo
 from dataloader.datasets import Place, Places, listed

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from configs.schema import Postprocess
+from configs.network import Postprocess
 from modeling.fields.boxes import iou
 from modeling.metrics.evaluator import Arrays
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from configs.data import Data
 from configs.errors import InputError
 from configs.messages import log
-from configs.schema import Data
 from dataloader import datasets, images
 from dataloader.reading.folder import files_under
 from dataloader.records import DataSet, Record

@@ -9,7 +9,7 @@ import numpy as np
 
 from configs.errors import InputError
 from configs.messages import log
-from configs.schema import Postprocess
+from configs.network import Postprocess
 
 if TYPE_CHECKING:
     from detection.predicting.predictor import Predictor

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from PIL import Image
 
+from configs.data import Data
 from configs.errors import InputError, some_of
 from configs.limits import LEAST_TILE_SIDE
 from configs.messages import log
 from configs.pixel_format import RGB, PixelFormat
-from configs.schema import Data
 from configs.task import Task, kind_of
 from dataloader import datasets, fields, images, tiling, video
 from dataloader.checks import crowds

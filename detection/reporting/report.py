@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from configs import recipes, validation, yaml_text
+from configs.data import Data, Input, is_url
 from configs.errors import InputError, blaming
 from configs.messages import log
-from configs.schema import Data, Input, Params, is_url
+from configs.schema import Params
 from configs.section import Section
 from configs.task import Task
 from configs.training import Eval

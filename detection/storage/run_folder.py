@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from configs import yaml_text
+from configs.data import is_url
 from configs.errors import InputError, blaming
-from configs.schema import Params, is_url
+from configs.schema import Params
 from detection.storage import files
 from detection.storage.checkpoints import Checkpoints
 from modeling.weights.model_folder import MANIFEST, SETTINGS, WEIGHTS

@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from configs.data import is_url
 from configs.errors import InputError, blaming
-from configs.schema import is_url
 from detection.storage import files, run_folder, unrecorded
 
 WRITTEN = ".detection-outputs"

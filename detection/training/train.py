@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configs import recipes
+from configs.data import Data, is_url
 from configs.errors import InputError
 from configs.messages import log
-from configs.schema import Data, Params, is_url
+from configs.schema import Params
 from configs.task import Task
 from dataloader import demo
 from dataloader.reading import tfrecord_index

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 from configs.dfine import HybridEncoder as Settings
-from configs.schema import NormActivation
+from configs.network import NormActivation
 from modeling.architecture import layers, transformer
 from modeling.architecture.fpn import upsampled
 

@@ -8,7 +8,7 @@ from functools import partial
 import tensorflow as tf
 import tf_keras
 
-from configs.schema import Architecture, NormActivation
+from configs.network import Architecture, NormActivation
 from configs.task import ImageSpec
 from modeling.architecture.batch_norm import BatchNorm
 from modeling.ops import winograd

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_keras
 
 from configs.mask_rcnn import BoxHead as BoxSettings, ConvHead
-from configs.schema import NormActivation
+from configs.network import NormActivation
 from modeling.architecture import layers
 from modeling.architecture.layers import Conv
 

@@ -3,7 +3,7 @@
 import pkgutil
 
 from configs.errors import InputError
-from configs.schema import MODEL_GARDEN_BACKBONES
+from configs.network import MODEL_GARDEN_BACKBONES
 
 FILES = [each.name for each in pkgutil.iter_modules(__path__)]
 

@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from configs.schema import NormActivation, Params
+from configs.network import NormActivation
+from configs.schema import Params
 from configs.section import Count, Section, setting
 from modeling.architecture import layers
 from modeling.architecture.backbone import Backbone

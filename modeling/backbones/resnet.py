@@ -12,7 +12,8 @@ import tensorflow as tf
 import tf_keras
 
 from configs.errors import InputError
-from configs.schema import NormActivation, Params
+from configs.network import NormActivation
+from configs.schema import Params
 from modeling.architecture import layers
 from modeling.architecture.backbone import Backbone
 from modeling.metrics.evaluator import Arrays

@@ -5,7 +5,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from configs.schema import Postprocess
+from configs.network import Postprocess
 from configs.section import resolved
 from modeling.ops import boxes as box_ops, chunks, tiled_nms
 from modeling.ops.batches import each_image

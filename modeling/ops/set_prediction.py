@@ -5,7 +5,7 @@ Boxes are y0 x0 y1 x1 as fractions of the image, unless they are called centred.
 
 import tensorflow as tf
 
-from configs.schema import Postprocess
+from configs.network import Postprocess
 from modeling import losses
 from modeling.ops import boxes as box_ops, hungarian
 

@@ -14,9 +14,10 @@ import numpy as np
 import pydantic
 
 from configs import recipes, yaml_text
+from configs.data import Input, is_url
 from configs.errors import InputError, blaming, some_of
 from configs.messages import log
-from configs.schema import Input, Params, is_url
+from configs.schema import Params
 from configs.task import Task, built_in_fields
 from configs.validation import validate
 from modeling import fields

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from configs.schema import Data
+from configs.data import Data
 from dataloader import datasets, holding_out
 from tests.builders import write_coco, write_image, write_voc
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from pycocotools import mask as rle
 
-from configs.schema import Input
+from configs.data import Input
 from dataloader import masks, resize, tiled_images, tiling
 from dataloader.pipeline import Pipeline
 from dataloader.records import Object, Record, Split

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
+from configs.data import Input
 from configs.errors import InputError
-from configs.schema import Input
 from dataloader import datasets, resize
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline

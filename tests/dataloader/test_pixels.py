@@ -8,9 +8,9 @@ import pytest
 import tifffile
 from PIL import Image, ImageFile
 
+from configs.data import Input
 from configs.errors import InputError
 from configs.pixel_format import PixelFormat
-from configs.schema import Input
 from dataloader import datasets, images
 from dataloader.formats import tfrecord
 from dataloader.pixels import bands, survey

@@ -13,7 +13,8 @@ from PIL import Image
 
 import detection
 from benchmarks import runtimes
-from configs.schema import Input, Postprocess
+from configs.data import Input
+from configs.network import Postprocess
 from dataloader import resize
 from detection import cli
 from detection.exporting import comparison, formats, graph, host_nms, int8

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import detection
-from configs.schema import Data
+from configs.data import Data
 from dataloader import holding_out
 from detection import cli
 from detection.data import held_out, splits

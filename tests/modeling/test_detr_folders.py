@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from configs.schema import Input
+from configs.data import Input
 from dataloader import resize
 from detection import InputError, settings
 from modeling.weights import published

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import detection
 from benchmarks import accelerator, loops
-from configs.schema import Postprocess
+from configs.network import Postprocess
 from modeling.ops import nms, tiled_nms
 from tests.builders import resolved, small_overrides
 

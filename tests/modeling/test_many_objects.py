@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from configs.schema import Postprocess
+from configs.network import Postprocess
 from modeling.ops import anchors as anchor_ops, assignment, chunks, nms
 from tests.builders import batch, resolved
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from official.legacy.detection.dataloader import anchor as legacy_anchor
 from official.legacy.detection.modeling import losses as legacy_losses
 
-from configs.schema import NormActivation, Postprocess
+from configs.network import NormActivation, Postprocess
 from modeling import losses
 from modeling.architecture import layers
 from modeling.ops import (
