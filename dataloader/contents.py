@@ -7,6 +7,7 @@ from pathlib import Path
 
 from configs.errors import blaming
 from dataloader import cores
+from dataloader.reading.folder import grouped
 from dataloader.records import Record
 
 Image = Record | Path
@@ -49,7 +50,6 @@ def repeats(images: Sequence[Image], of: Sequence[Image]) -> dict[int, list[int]
     """For each of the images that is also in `of`, its rows there."""
     sizes = set(map(size, images))
     rows = [row for row, each in enumerate(of) if size(each) in sizes]
-    places: dict[str, list[int]] = {}
-    for row, each in zip(rows, checksums([of[row] for row in rows]), strict=True):
-        places.setdefault(each, []).append(row)
+    by_row = dict(zip(rows, checksums([of[row] for row in rows]), strict=True))
+    places = grouped(rows, by_row.__getitem__)
     return {row: places[each] for row, each in among(images, places).items()}
