@@ -60,13 +60,15 @@ def suggest(
         log.info("Passing over %d images that the model's run had labels for.", len(labelled))
     pool = [path for row, path in enumerate(stills) if row not in labelled]
     results = detector.with_pixels(detector.read(pool), _LOWEST * detector.min_score, None)
-    found, records = [], []
+    found, sure, records = [], [], []
     for pixels, each in terminal.counting(results, len(pool), "images"):
         found.append(each)
-        records.append(_as_record(each[each.scores >= detector.min_score], pixels))
+        sure.append(each[each.scores >= detector.min_score])
+        records.append(_as_record(sure[-1], pixels))
     if not found:
         raise InputError("There is no unlabelled image to choose from. Give other images.")
-    order = np.argsort(-_doubt(found, detector.min_score), kind="stable")
+    seen = Counter(name for each in sure for name in each.labels)
+    order = np.argsort([-_doubt(each, detector.min_score, seen) for each in found], kind="stable")
     chosen = order[[*islice(near_copies.distinct([records[row] for row in order]), count)]]
     if len(chosen) < count:
         log.warning("Only %d images are left without their near copies.", len(chosen))
@@ -74,26 +76,20 @@ def suggest(
     labels = Labels(folder / LABELS, detector.manifest.category_ids)
     with writer.writing(folder / IMAGES) as partial:
         for row in chosen:
-            name, each = names[records[row].path], found[row]
+            name = names[records[row].path]
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(records[row].path, partial / name)
-            labels.add(
-                name, folder.resolve() / IMAGES / name, each[each.scores >= detector.min_score]
-            )
+            labels.add(name, folder.resolve() / IMAGES / name, sure[row])
     labels.write(writer)
     log.info("Chose %d of %d images. Correct %s.", len(chosen), len(found), folder / LABELS)
     return [records[row].path for row in chosen]
 
 
-def _doubt(found: list[Detections], threshold: float) -> np.ndarray:
-    """For each image, how near to the threshold its detections lie. Rare classes count for more."""
-    seen = Counter(name for each in found for name in each[each.scores >= threshold].labels)
-    doubts = []
-    for each in found:
-        nearness = np.interp(each.scores, [_LOWEST * threshold, threshold, 1], [0, 1, 0])
-        weighted = nearness / np.sqrt([1 + seen[name] for name in each.labels])
-        doubts.append(np.sort(weighted)[-10:].sum())
-    return np.array(doubts)
+def _doubt(found: Detections, threshold: float, seen: Counter[str]) -> float:
+    """How near to the threshold an image's detections lie. Classes seldom seen count for more."""
+    nearness = np.interp(found.scores, [_LOWEST * threshold, threshold, 1], [0, 1, 0])
+    weighted = nearness / np.sqrt([1 + seen[name] for name in found.labels])
+    return float(np.sort(weighted)[-10:].sum())
 
 
 def _as_record(found: Detections, pixels: np.ndarray) -> Record:
