@@ -21,7 +21,7 @@ _COLUMNS = [
 
 
 def _measured(script: str, *arguments: object) -> dict[str, Any]:
-    line = [sys.executable, Path(__file__).with_name(script), *map(str, arguments)]
+    line = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
     printed = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
     return dict(json.loads(printed.splitlines()[-1]))
 
