@@ -1,5 +1,7 @@
 """The settings of where the data lies, and of how its images and labels become batches."""
 
+import os
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,9 +22,15 @@ from configs.section import (
     setting,
 )
 
+Place = str | os.PathLike[str]
+Places = Place | Sequence[Place]
 Degrees = Annotated[float, Field(ge=0, le=45)]
 TileSide = Annotated[Count, Field(ge=LEAST_TILE_SIDE)]
 _FIRST_DATA_SETTINGS = {"path", "val_path", "images", "format", "more_val"}
+
+
+def listed(given: Places) -> list[str]:
+    return [os.fspath(x) for x in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def is_url(path: object) -> bool:

@@ -5,13 +5,12 @@ import importlib
 import os
 import pkgutil
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from types import ModuleType
 
-from configs.data import is_url
+from configs.data import Place, Places, is_url, listed
 from configs.errors import InputError
 from dataloader import formats, images, joining
 from dataloader.checks import dataset_warnings, label_repair
@@ -19,13 +18,6 @@ from dataloader.formats import tfrecord
 from dataloader.reading import agreement, keypoints, matching
 from dataloader.reading.folder import Folder, grouped, read_json
 from dataloader.records import DataSet, Id, Problem, Record, Split, in_bulk
-
-Place = str | os.PathLike[str]
-Places = Place | Sequence[Place]
-
-
-def listed(given: Places) -> list[str]:
-    return [os.fspath(x) for x in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 @in_bulk()

@@ -1,11 +1,11 @@
 """From a recipe to validated settings, and from their `type` to the model's class."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from configs import candidates, legacy, recipes, user_code, validation
-from configs.data import is_url
+from configs.data import Place, Places, is_url, listed
 from configs.detr import DetrParams
 from configs.dfine import DFineParams
 from configs.errors import InputError
@@ -18,8 +18,6 @@ from modeling import backbones
 if TYPE_CHECKING:
     from modeling.base_model import Model
 
-Place = str | os.PathLike[str] | None
-Places = Place | Sequence[str | os.PathLike[str]]
 # The settings are named apart from the class, so that checking them does not load TensorFlow.
 BUILT_IN: dict[str, tuple[type[Params], str]] = {
     "retinanet": (RetinaNetParams, "modeling.retinanet:RetinaNet"),
@@ -113,22 +111,22 @@ def unimported_code(tree: dict[str, Any]) -> list[str]:
 
 def with_arguments(
     params: Params,
-    data: Places = None,
-    val_data: Place = None,
-    images: Place = None,
-    model_dir: Place = None,
+    data: Places | None = None,
+    val_data: Place | None = None,
+    images: Place | None = None,
+    model_dir: Place | None = None,
     minutes: float | None = None,
-    teacher: Place = None,
-    unlabelled: Place = None,
+    teacher: Place | None = None,
+    unlabelled: Place | None = None,
 ) -> Params:
     """The settings with the flags of `detection train` written into them."""
 
-    def absolute(path: Place) -> str | None:
+    def absolute(path: Place | None) -> str | None:
         if path is None or is_url(path):
             return None if path is None else str(path)
         return os.path.abspath(os.path.expanduser(path))
 
-    given = [data] if isinstance(data, str | os.PathLike) else list(dict.fromkeys(data or ()))
+    given = [] if data is None else list(dict.fromkeys(listed(data)))
     if "" in given:
         raise InputError("--data is empty. Give a data set, or leave it out for the demo set.")
     if minutes is not None and not 0 < minutes < float("inf"):

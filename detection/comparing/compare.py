@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from configs.data import Data
+from configs.data import Data, Place, Places, listed
 from configs.errors import InputError, some_of
 from configs.messages import log
 from dataloader import images as image_files
-from dataloader.datasets import Place, Places, listed
 from dataloader.formats import coco
 from dataloader.reading.folder import split_named
 from dataloader.records import DataSet, Split

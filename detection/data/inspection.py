@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from configs.data import Place, Places
 from configs.pixel_format import RGB
 from configs.schema import Params
 from dataloader import datasets, fields, statistics, tiling
@@ -21,12 +22,12 @@ Pixels = dict[str, dict[str, Any]]  # by split
 
 
 def inspect(
-    data: datasets.Places,
+    data: Places,
     params: Params | None = None,
     *,
-    show: datasets.Place | None = None,
-    to_coco: datasets.Place | None = None,
-    to_tfrecord: datasets.Place | None = None,
+    show: Place | None = None,
+    to_coco: Place | None = None,
+    to_tfrecord: Place | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Returns what `detection inspect --json` prints, and writes what its flags ask for.
@@ -41,7 +42,7 @@ def inspect(
     return summary(opened, pixels)
 
 
-def open_data(path: datasets.Places, params: Params) -> DataSet:
+def open_data(path: Places, params: Params) -> DataSet:
     """With the problems that training by `params` would meet."""
     data = datasets.read(path, params.data.images, params.data.format)
     data = crowds.as_objects(data) if params.input.crowds_as_objects else data

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from configs.data import Place
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
-from dataloader.datasets import Place
 from dataloader.examples import Examples
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from configs.data import Data, is_url
+from configs.data import Data, Places, is_url, listed
 from configs.errors import InputError, some_of
 from configs.messages import log
 from configs.schema import Params
@@ -47,7 +47,7 @@ class Splits:
 
 
 def open_data(
-    path: datasets.Places, where: Data, strict: bool = False, crowds_as_objects: bool = False
+    path: Places, where: Data, strict: bool = False, crowds_as_objects: bool = False
 ) -> DataSet:
     data = datasets.read(path, where.images, where.format)
     data = crowds.as_objects(data) if crowds_as_objects else data
@@ -55,9 +55,9 @@ def open_data(
     return data
 
 
-def named(paths: datasets.Places) -> str:
+def named(paths: Places) -> str:
     """What messages call the data."""
-    return " with ".join(datasets.listed(paths))
+    return " with ".join(listed(paths))
 
 
 def in_order(data: DataSet) -> list[tuple[str, Split]]:
@@ -80,7 +80,7 @@ def for_evaluation(data: DataSet, path: object, name: str | None = None) -> Spli
     return data.splits[name]
 
 
-def read(params: Params, paths: datasets.Places, task: Task) -> Splits:
+def read(params: Params, paths: Places, task: Task) -> Splits:
     """Reads the splits, and checks that they have labels for the task's fields."""
     where, strict, path = params.data, params.input.strict, named(paths)
     data = open_data(paths, where, strict, params.input.crowds_as_objects)

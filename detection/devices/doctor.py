@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from configs.data import Places
 from configs.errors import InputError
 from configs.schema import Params
 from dataloader import cores, demo, images
@@ -42,7 +43,7 @@ _LOSS_TOLERANCES = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}  # TF32 
 _TIMED_SECONDS, _COMPARED_IMAGES = 4, 4
 
 
-def doctor(params: Params | None = None, data: settings.Places = None) -> Json:
+def doctor(params: Params | None = None, data: Places | None = None) -> Json:
     """Returns what `detection doctor --json` prints. `sound` says whether all is well.
 
     By default it runs `retinanet.yaml` from random weights on drawn images, and downloads nothing.

@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from configs.data import Data
+from configs.data import Data, Place, Places, listed
 from configs.errors import InputError
-from dataloader.datasets import Place, Places, listed
 from detection import terminal
 from detection.data import held_out, splits
 from detection.exporting.formats import format_of

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic_core import to_json
 
-from configs.data import Data
+from configs.data import Data, Place, Places, listed
 from configs.errors import InputError
 from configs.messages import log
 from configs.task import built_in_fields
 from dataloader import demo
-from dataloader.datasets import Place, Places, listed
 from detection import fields, terminal
 from detection.errors import ExportError
 from detection.exporting import comparison, samples

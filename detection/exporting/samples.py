@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from configs.data import Data
+from configs.data import Data, Places, listed
 from configs.errors import InputError
 from configs.messages import log
 from dataloader import datasets, images
@@ -17,11 +17,11 @@ from detection.predicting.detector import Detector
 
 
 def find(
-    given: datasets.Places | None, trained_on: Data, model: Path, precision: str
+    given: Places | None, trained_on: Data, model: Path, precision: str
 ) -> Sequence[Record | Path]:
     """Images from the data given, or else from the model's own training data if that is at hand."""
     if given:
-        places = (Path(each).expanduser() for each in datasets.listed(given))
+        places = (Path(each).expanduser() for each in listed(given))
         return [image for place in places for image in within(place, must_exist=True)]
     if at_hand := [*filter(os.path.exists, trained_on.paths)]:
         data = datasets.read(at_hand, trained_on.images, trained_on.format)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from configs.data import Place, Places, listed
 from configs.errors import InputError
 from configs.messages import log
 from dataloader import video
 from dataloader.checks import near_copies, thumbnails
-from dataloader.datasets import Place, Places, listed
 from dataloader.pixels import bands
 from dataloader.records import Object, Record
 from detection import terminal

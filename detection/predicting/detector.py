@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from PIL import Image
 
-from configs.data import Data
+from configs.data import Data, Places
 from configs.errors import InputError, some_of
 from configs.limits import LEAST_TILE_SIDE
 from configs.messages import log
@@ -134,7 +134,7 @@ class Detector(abc.ABC):
         min_score: MinScore = None,
         classes: Classes = None,
         min_precision: float | None = None,
-        data: datasets.Places | None = None,
+        data: Places | None = None,
     ) -> dict[str, float]:
         """The lowest score that is kept of each class; infinity for a class that is left out.
 
@@ -154,7 +154,7 @@ class Detector(abc.ABC):
         lowest = thresholds.by_class(min_score, self.class_names, self.min_score)
         return dict.fromkeys(lowest, thresholds.NEVER) | {name: lowest[name] for name in kept}
 
-    def _precisions(self, data: datasets.Places | None) -> list[Precisions]:
+    def _precisions(self, data: Places | None) -> list[Precisions]:
         found = self.manifest.precisions
         if data:
             opened = splits.open_data(data, Data(), crowds_as_objects=self.crowds_as_objects)

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from configs.data import Place, Places
 from configs.errors import InputError
-from dataloader.datasets import Place, Places
 from detection import terminal
 from detection.predicting import detector, loading, outputs, thresholds
 from detection.storage.writer import Writer, local_path

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from configs.data import Places
 from configs.errors import InputError, some_of
 from configs.schema import Params
 from configs.task import kind_of
@@ -50,12 +51,12 @@ class Finding:
         return f"FAILED  {self.check}: {self.fault}"
 
 
-def check(params: Params, data: settings.Places = None) -> list[Finding]:
+def check(params: Params, data: Places | None = None) -> list[Finding]:
     """The checks of `detection check` that the model fails; none if all is well."""
     return [finding for finding in findings(params, data) if finding.fault is not None]
 
 
-def findings(params: Params, data: settings.Places = None) -> Iterator[Finding]:
+def findings(params: Params, data: Places | None = None) -> Iterator[Finding]:
     """The later checks are left out if one of the first two fails."""
     terminal.show_messages()
     with tempfile.TemporaryDirectory() as scratch:
@@ -242,9 +243,7 @@ class Trial:
         return evaluator.result()
 
 
-def _prepared(
-    params: Params, data: settings.Places, scratch: Path
-) -> tuple[Params, sources.Source]:
+def _prepared(params: Params, data: Places | None, scratch: Path) -> tuple[Params, sources.Source]:
     """The recipe's own model, weights and optimizer, on one device and at its full rate."""
     params = settings.with_arguments(params, data).replace({
         "strategy_type": "off",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configs import recipes
-from configs.data import Data, is_url
+from configs.data import Data, Place, Places, is_url
 from configs.errors import InputError
 from configs.messages import log
 from configs.schema import Params
@@ -40,16 +40,16 @@ class Run:
 
 def train(
     params: Params,
-    data: settings.Places = None,
-    model_dir: settings.Place = None,
+    data: Places | None = None,
+    model_dir: Place | None = None,
     *,
-    val_data: settings.Place = None,
-    images: settings.Place = None,
+    val_data: Place | None = None,
+    images: Place | None = None,
     minutes: float | None = None,
     resume_from: str | None = None,
     hooks: "Sequence[Hook]" = (),
-    teacher: settings.Place = None,
-    unlabelled: settings.Place = None,
+    teacher: Place | None = None,
+    unlabelled: Place | None = None,
     trust: bool = False,
 ) -> Run:
     """Trains, evaluates and saves a model; or resumes the run that `model_dir` holds.
