@@ -76,7 +76,7 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     train = tiling.as_crops(data.train, tile)
     size = statistics.accurate_input_size(train) if given == "auto" else given
     if len(allowed) > 1:
-        fault = _against_dinov2(train, size, work)
+        fault = _against_dinov2(allowed[0].field, train, size, work)
         allowed = [each for each in allowed if each.has_dinov2 != bool(fault)]
         reasons.append(fault or "DINOv2 is the most accurate backbone, and there is time for it")
     (candidate,) = allowed
@@ -91,8 +91,10 @@ def choose(stand_in: Params, data: Splits, speed: float, earlier: Tree | None = 
     return Choice(params, " and ".join(candidate.recipes), reasons)
 
 
-def _against_dinov2(train: Split, size: Size, work: float) -> str | None:
+def _against_dinov2(field: str, train: Split, size: Size, work: float) -> str | None:
     """Why a ResNet will do better, if it will. `work` is in seconds of two cores with AVX2."""
+    if field == "keypoints":
+        return "heatmaps need fine features, which a ResNet has pretrained and DINOv2 has not"
     if (usual := np.median(statistics.object_sides(train, size))) < _LEAST_FOR_PATCHES:
         return f"objects of {usual:.0f} pixels are too small for DINOv2's patches"
     if work * _PIXELS_A_SECOND[True] / math.prod(size) < _ample_images(train):

@@ -69,6 +69,12 @@ def test_objects_that_stay_small_get_a_resnet():
     assert "objects of 16 pixels are too small" in choice.reasons[1]
 
 
+def test_keypoints_get_a_resnet_however_long_the_run():
+    assert chosen("retinanet_head.branches=[keypoints]").recipe == "keypoints.yaml"
+    asked = chosen("retinanet_head.branches=[keypoints]", "architecture.backbone=dinov2")
+    assert asked.recipe == "retinanet_dinov2.yaml and keypoints.yaml"
+
+
 @pytest.mark.parametrize(("side", "size"), [(400, (64, 96)), (128, (192, 256)), (60, (288, 384))])
 def test_a_short_run_shrinks_the_input_as_far_as_the_objects_stay_large(side, size):
     assert chosen("train.total_steps=0.17 minutes", train=labelled(side)).params.input.size == size
