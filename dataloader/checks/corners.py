@@ -34,7 +34,7 @@ def completed(record: Record) -> Record:
     def cornered(each: Object) -> Object:
         y0, x0, y1, x1 = map(float, each.box)
         is_plain = of(each) is None and not each.mask
-        return _with(each, [x0, y0, x1, y0, x1, y1, x0, y1]) if is_plain else each
+        return with_corners(each, [x0, y0, x1, y0, x1, y1, x0, y1]) if is_plain else each
 
     return replace(record, objects=tuple(map(cornered, record.objects)))
 
@@ -54,15 +54,15 @@ def _sound(each: Object, record: Record) -> tuple[Object, str | None]:
     if (flat := of(each)) is None:
         return each, None
     if len(flat) != 8:
-        return _with(each, None), "broken_corners"
+        return with_corners(each, None), "broken_corners"
     points = np.array(flat).reshape(4, 2)
     offsets = (points - points.mean(axis=0)).astype(np.float32)
     width, height = cv2.minAreaRect(offsets)[1]
     if min(width, height) < 1e-3:
-        return _with(each, None), "broken_corners"
+        return with_corners(each, None), "broken_corners"
     if _sides_cross(flat):
         in_turn = points[np.argsort(np.arctan2(offsets[:, 1], offsets[:, 0]))]
-        return _with(each, in_turn.ravel().tolist()), "crossed_corners"
+        return with_corners(each, in_turn.ravel().tolist()), "crossed_corners"
     if cv2.contourArea(offsets) >= _LEAST_FILL * width * height:
         return each, None
     is_clipped = np.abs([points, points - (record.width, record.height)]).min() <= _EDGE
@@ -77,6 +77,6 @@ def _sides_cross(flat: list[float]) -> bool:
     return turns[1] < 0 < turns[2]
 
 
-def _with(each: Object, corners: list[float] | None) -> Object:
+def with_corners(each: Object, corners: list[float] | None) -> Object:
     extra = {key: value for key, value in (each.extra or {}).items() if key != "corners"}
     return replace(each, extra=extra | {"corners": corners} if corners else extra or None)

@@ -14,7 +14,7 @@ from configs.errors import InputError
 from configs.schema import Params
 from dataloader import masks
 from dataloader.affine import rectangle_around
-from dataloader.checks.corners import of as stated
+from dataloader.checks.corners import of as stated, with_corners
 from dataloader.fields import Field, Warp
 from dataloader.records import Object, Record
 
@@ -48,8 +48,7 @@ class Corners(Field):
         """People's plain boxes are upright rectangles, but a teacher's say nothing of the angle."""
 
         def marked(each: Object) -> Object:
-            unknown = (each.extra or {}) | {"corners": [0.0] * 8}
-            return each if stated(each) or each.mask else replace(each, extra=unknown)
+            return each if stated(each) or each.mask else with_corners(each, [0.0] * 8)
 
         return [replace(each, objects=tuple(map(marked, each.objects))) for each in records]
 
