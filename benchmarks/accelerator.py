@@ -3,7 +3,7 @@
 The step goes by way of StableHLO, so it runs on a GPU if the peers' environment has `jax[cuda12]`,
 whatever TensorFlow's build. Its losses and gradient norm are held against TensorFlow's on the CPU.
 The COCO recipes run beside torchvision's. With `--keep DIR` nothing is run here:
-`python benchmarks/peers/programs.py DIR` does that on any machine with JAX and torchvision.
+`python -m benchmarks.peers.programs DIR` does that on any machine with JAX and torchvision.
 """
 
 import argparse
@@ -156,8 +156,8 @@ def main() -> None:
             recipe = f"{name}_r50_coco.yaml" if name in KINDS else name
             print(_compile(recipe, args, folder), flush=True)
         if not (args.keep or args.compile_only):
-            script = Path(peers.__file__).with_name("programs.py")
-            subprocess.run([peers.python(), script, folder, f"--steps={args.steps}"], check=True)
+            line = ["-m", "benchmarks.peers.programs", scratch, f"--steps={args.steps}"]
+            subprocess.run([peers.python(), *line], check=True)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,15 @@ Each program, and torchvision's step beside a COCO recipe's, has a process of it
 """
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from seeded import load, unpacked  # type: ignore[import-not-found]
+
+from benchmarks.peers import measured
+from benchmarks.peers.seeded import load, unpacked
 
 _COLUMNS = [
     *("recipe", "precision", "batch", "device", "seconds to compile", "images/s", "torchvision"),
@@ -21,9 +21,7 @@ _COLUMNS = [
 
 
 def _measured(script: str, *arguments: object) -> dict[str, Any]:
-    line = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
-    printed = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return dict(json.loads(printed.splitlines()[-1]))
+    return measured([sys.executable, Path(__file__).with_name(script), *arguments])
 
 
 def _torchvision_seconds(saved: dict[str, Any], steps: int) -> float:
