@@ -16,6 +16,7 @@ from benchmarks.peers.seeded import load, unpacked
 
 _COLUMNS = [
     *("recipe", "precision", "batch", "device", "seconds to compile", "images/s", "torchvision"),
+    *("GFLOP a step", "GB of memory traffic"),
     *("losses off by", "gradient norm off by", "first loss", "last loss"),
 ]
 
@@ -27,7 +28,8 @@ def _measured(script: str, *arguments: object) -> dict[str, Any]:
 def _torchvision_seconds(saved: dict[str, Any], steps: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "batch.npz")
-        np.savez(path, **{name: unpacked(each) for name, each in saved["batch"].items()})
+        batch = {name: unpacked(each) for name, each in saved["batch"].items()}
+        np.savez(path, allow_pickle=False, **batch)
         options = f"--steps={max(1, steps)}", f"--precision={saved['precision']}"
         return float(_measured("torchvision_step.py", saved["peer"], path, *options)["seconds"])
 
@@ -38,6 +40,7 @@ def _row(path: Path, steps: int) -> list[str]:
     cells = [saved["recipe"], saved["precision"], str(count), ours["device"]]
     cells += [f"{ours['compiling']:.0f}", f"{count / ours['seconds']:.4g}"]
     cells += [f"{count / _torchvision_seconds(saved, steps):.4g}" if saved["peer"] else ""]
+    cells += [f"{ours['flops'] / 1e9:.0f}", f"{ours['bytes'] / 1e9:.1f}"]
     if expected := saved["on_cpu"]:
         gaps = {k: abs(ours["first"][k] - x) / max(abs(x), 1e-3) for k, x in expected.items()}
         of_gradient = gaps.pop("gradient_norm")

@@ -39,6 +39,8 @@ def main() -> None:
         for index, value in zip(saved["changed"], results[count:], strict=True):
             arrays[index] = value
     figures = {"first": first, "last": last, "compiling": compiling}
+    cost = program.cost_analysis()
+    figures |= {"flops": cost["flops"], "bytes": cost["bytes accessed"]}
     pace = statistics.median(times[1:] or times)
     print(json.dumps(figures | {"seconds": pace, "device": device.device_kind}))
 
