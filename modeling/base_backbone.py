@@ -120,6 +120,11 @@ class BuiltInBackbone(Backbone):
         return {}
 
     @classmethod
+    def settings_at_other_sizes(cls, params: Params) -> dict[str, Any]:
+        """The changes, by dotted key, with which a trained model takes another input size."""
+        return {}
+
+    @classmethod
     def check_settings(cls, params: Params, origin: str) -> None:
         """Raises `InputError` if its settings do not suit the published weights at `origin`."""
 

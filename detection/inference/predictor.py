@@ -19,7 +19,7 @@ from detection.inference.eval_step import EvalStep
 from detection_fields import detections
 from detection_fields.detections import Detections
 from detection_fields.records import Split
-from modeling.base_backbone import backbone_class
+from modeling.base_backbone import backbone_class, known_backbones
 from modeling.base_model import PREDICT, Model, Tensors, task_of
 from modeling.metrics.evaluator import Evaluation
 from modeling.variables import describe_mismatches, variables_by_name, with_current_names
@@ -110,7 +110,10 @@ def _at_size(params: Params, size: Sequence[int]) -> Params:
     if size[1:] and tuple(fitting) != tuple(size):
         fault = f"The backbone needs sides that are multiples of {backbone.size_divisor}"
         raise InputError(f"{fault}. Give --size {fitting[0]} {fitting[1]}.")
-    return params.replace({"input.output_size": fitting, "input.shorter_side": None})
+    changes = {"input.output_size": fitting, "input.shorter_side": None}
+    for known in known_backbones(params):
+        changes |= known.settings_at_other_sizes(params)
+    return params.replace(changes)
 
 
 def with_weights(params: Params, weights: dict[str, np.ndarray], origin: object) -> Model:

@@ -11,6 +11,7 @@ RF-DETR (Robinson et al., 2025). With one window, this is the published network.
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,7 +110,7 @@ class DINOv2(BuiltInBackbone):
     def call(self, images: tf.Tensor, training: bool = False) -> layers.Features:
         if None in images.shape[1:3]:
             raise InputError("The dinov2 backbone needs images whose size is known when tracing.")
-        height, width = (math.ceil(side / _STRIDE) for side in images.shape[1:3])
+        height, width = _grid(images.shape[1:3])
         windows = Windows.covering(height, width, self._settings.window_size)
         padded = tf.image.pad_to_bounding_box(images, 0, 0, *(_STRIDE * n for n in windows.grid))
         resized = tf.image.resize(padded, [PATCH_SIZE * n for n in windows.grid])
@@ -136,6 +137,12 @@ class DINOv2(BuiltInBackbone):
     @classmethod
     def auto_settings(cls, params: Params) -> dict[str, Any]:
         return _sizes(params)
+
+    @classmethod
+    def settings_at_other_sizes(cls, params: Params) -> dict[str, Any]:
+        """Attention stays as it was trained: global, or within windows of at most that size."""
+        windows = Windows.covering(*_grid(params.input.size), params.dinov2.window_size)
+        return {"dinov2.window_size": None if windows.counts == (1, 1) else max(windows.size)}
 
     @classmethod
     def published_weights(cls, params: Params) -> str:
@@ -213,10 +220,11 @@ class _Block(tf_keras.layers.Layer):
         self.scale1 = self.add_weight("scale1", shape[-1:], initializer="ones")
         self.scale2 = self.add_weight("scale2", shape[-1:], initializer="ones")
 
-    def call(self, x: tf.Tensor, num_windows: int) -> tf.Tensor:
+    def call(self, x: tf.Tensor, num_windows: int, training: bool = False) -> tf.Tensor:
         _, count, channels = x.shape
         y = tf.reshape(self.norm1(x), [-1, num_windows * count, channels])
-        x += self.scale1 * tf.reshape(self.attention(y, y, y, None), [-1, count, channels])
+        y = self.attention(y, y, y, None, training=training)
+        x += self.scale1 * tf.reshape(y, [-1, count, channels])
         y = self.fc2(gelu(self.fc1(tf.reshape(self.norm2(x), [-1, channels]))))
         return x + self.scale2 * tf.reshape(y, [-1, count, channels])
 
@@ -243,6 +251,12 @@ class _Detail(tf_keras.layers.Layer):
         quarters = tf.nn.depth_to_space(self.quarters(patches), 2)
         quarters = quarters[:, : level3.shape[1], : level3.shape[2]]
         return {2: level2, 3: tf.concat([level3, quarters], axis=-1)}
+
+
+def _grid(size: Sequence[int]) -> tuple[int, int]:
+    """The number of patches down and across an image of that size."""
+    height, width = (math.ceil(side / _STRIDE) for side in size)
+    return height, width
 
 
 def _sizes(params: Params) -> dict[str, int]:

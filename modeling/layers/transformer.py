@@ -5,7 +5,7 @@ Tokens are [batch, tokens, channels]. Their number may be unknown until the grap
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -81,17 +81,41 @@ class Attention(tf_keras.layers.Layer):
         names = "query", "key", "value", "output"
         self.query, self.key, self.value, self.merge = (Linear(part, hidden_size) for part in names)
 
-    def call(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, bias: Bias) -> tf.Tensor:
+    def call(
+        self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, bias: Bias, training: bool = False
+    ) -> tf.Tensor:
         width = self._size // self._heads
 
         def by_head(x: tf.Tensor) -> tf.Tensor:
             return tf.transpose(tf.reshape(x, [*_shape(x)[:2], self._heads, width]), [0, 2, 1, 3])
 
         scaled = self.query(query) * width**-0.5
-        logits = tf.matmul(by_head(scaled), by_head(self.key(key)), transpose_b=True)
-        weights = tf.nn.softmax(logits if bias is None else logits + tf.cast(bias, logits.dtype))
-        mixed = tf.transpose(weights @ by_head(self.value(value)), [0, 2, 1, 3])
+        q, k, v = (by_head(x) for x in (scaled, self.key(key), self.value(value)))
+        mixed = tf.transpose(attend(q, k, v, bias, training), [0, 2, 1, 3])
         return self.merge(tf.reshape(mixed, [*_shape(mixed)[:2], self._size]))
+
+
+def attend(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, bias: Bias, training: bool) -> tf.Tensor:
+    """softmax(q k^T + bias) v, on [batch, heads, tokens, width]. Training has a faster gradient."""
+
+    def forward(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        logits = tf.matmul(q, k, transpose_b=True)
+        weights = tf.nn.softmax(logits if bias is None else logits + tf.cast(bias, logits.dtype))
+        mixed = weights @ v
+
+        def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            # The softmax's row sums come from the small tensors, as in FlashAttention (Dao et al.,
+            # 2022). Subtracting them within the product saves further passes over the weights.
+            sums = tf.reduce_sum(upstream * mixed, axis=-1, keepdims=True)
+            left = tf.concat([upstream, -sums], axis=-1)
+            right = tf.concat([v, tf.ones_like(v[..., :1])], axis=-1)
+            d_logits = weights * tf.matmul(left, right, transpose_b=True)
+            d_k = tf.matmul(d_logits, q, transpose_a=True)
+            return d_logits @ k, d_k, tf.matmul(weights, upstream, transpose_a=True)
+
+        return mixed, backward
+
+    return tf.custom_gradient(forward)(q, k, v) if training else forward(q, k, v)[0]
 
 
 class Linear(tf_keras.layers.Layer):

@@ -121,6 +121,32 @@ def test_windows_are_as_few_and_as_equal_as_possible(grid, longest, counts, size
     assert Windows.covering(*grid, longest) == Windows(counts, size)
 
 
+def test_training_has_the_features_and_the_gradients_of_prediction(tmp_path):
+    """Its attention has a gradient of its own, where prediction's is automatic."""
+    publish(tmp_path)
+    backbone, results = restored(tmp_path)[0].network.backbone, []
+    images = tf.random.stateless_normal([2, 64, 80, 3], [1, 2])
+    weights = [weight for block in backbone.blocks for weight in block.weights]
+    for training in (True, False):
+        with tf.GradientTape() as tape:
+            features = backbone(images, training=training)[4]
+            loss = tf.reduce_sum(tf.sin(features))
+        results.append([features, *tape.gradient(loss, weights)])
+    for ours, automatic in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, automatic, atol=1e-4)
+
+
+@pytest.mark.parametrize(("window_size", "kept"), [(5, None), (4, 4), (3, 3)])
+def test_another_size_keeps_the_attention_that_was_trained(window_size, kept, tmp_path):
+    """The model has 4 x 5 patches, so one window of 5 is global attention."""
+    model = detection.RetinaNet(resolved(RECIPE, f"dinov2.window_size={window_size}"))
+    manifest = model_folder.Manifest({"a": 1, "b": 2})
+    weights = weights_of(model.network)
+    for name, content in model_folder.files(weights, model.params, manifest).items():
+        (tmp_path / name).write_bytes(content)
+    assert detection.load(tmp_path, size=160).params.dinov2.window_size == kept
+
+
 def test_a_patch_describes_the_sixteen_pixels_of_its_cell_at_any_size():
     backbone = detection.RetinaNet(resolved(RECIPE)).network.backbone
     for block in backbone.blocks:  # so that patches do not mix
