@@ -42,6 +42,9 @@ class Optimizer(Section):
     beta_1: Decay = setting(0.9, "The first moment's decay in adam, adamw and adamax.")
     beta_2: Decay = setting(0.999, "The second moment's decay in adam, adamw and adamax.")
     amsgrad: bool = setting(False, "Use the AMSGrad variant of adam or adamw.")
+    muon_variables: Regex | None = setting(
+        None, "A regex for the kernels that adam and adamw leave to Muon, if the model has any."
+    )
     weight_decay: NonNegative = setting(
         0.004, "The decoupled weight decay of adamw, on `train.regularization_variable_regex`."
     )

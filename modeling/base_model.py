@@ -143,9 +143,8 @@ class Model(abc.ABC):
 
     def build_optimizer(self) -> tf_keras.optimizers.Optimizer:
         """The optimizer of `train.optimizer`, with the schedule and its groups of variables."""
-        train = self.params.train
-        decays = self._matcher(train.regularization_variable_regex or "")
-        return optimizers.build_optimizer(train, self.learning_rate, self._rate_factor_fn(), decays)
+        train, factor_of = self.params.train, self._rate_factor_fn()
+        return optimizers.build_optimizer(train, self.learning_rate, factor_of, self._matcher)
 
     def make_filter_trainable_variables_fn(self) -> Callable[[Variables], list[tf.Variable]]:
         """`fn(variables)` gives those that `train.frozen_variable_prefix` does not match."""

@@ -14,6 +14,9 @@ from configs.errors import InputError
 from configs.training import OPTIMIZER_OPTIONS, LearningRate, Train
 from modeling import private_api
 
+_MUON_MOMENTUM = 0.9
+_MUON_STEP = 0.4  # the root mean square of an update, relative to the learning rate
+
 
 class Schedule(tf_keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, total_steps: int | str, settings: LearningRate) -> None:
@@ -91,6 +94,39 @@ class Adam(tf_keras.optimizers.Adam):
         )
 
 
+class Muon(Adam):
+    """Adam, but with Muon's update (Jordan et al., 2024) for the kernels that `takes` by name.
+
+    That is Nesterov momentum whose singular values are all made about 1, so that a layer learns in
+    every direction at once. It is scaled to the size of Adam's steps, and shares their rate.
+    """
+
+    takes: Callable[[str], bool]
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
+        if len(variable.shape) < 2 or not self.takes(_own_name(variable)):
+            super().update_step(gradient, variable)
+            return
+        average, _ = private_api.adam_moments(self, variable)
+        momentum = _MUON_MOMENTUM * average + (1 - _MUON_MOMENTUM) * gradient
+        average.assign(momentum, read_value=False)
+        ahead = _MUON_MOMENTUM * momentum + (1 - _MUON_MOMENTUM) * gradient
+        update = orthogonalized(tf.reshape(ahead, [-1, variable.shape[-1]]))
+        rate = _MUON_STEP * math.sqrt(max(update.shape)) * self.learning_rate
+        variable.assign_sub(rate * tf.reshape(update, variable.shape), read_value=False)
+
+
+def orthogonalized(matrix: tf.Tensor) -> tf.Tensor:
+    """The matrix with its singular values near 1, by five quintic Newton-Schulz iterations."""
+    if matrix.shape[0] < matrix.shape[1]:
+        return tf.transpose(orthogonalized(tf.transpose(matrix)))
+    matrix, identity = tf.math.l2_normalize(matrix, epsilon=1e-24), tf.eye(matrix.shape[1])
+    for _ in range(5):
+        gram = tf.matmul(matrix, matrix, transpose_a=True)
+        matrix @= 3.4445 * identity - 4.7750 * gram + 2.0315 * gram @ gram
+    return matrix
+
+
 class _ByVariable(private_api.PerVariableDecay):
     """Mixed into any optimizer, it chooses each variable's learning rate and decay by its name."""
 
@@ -115,9 +151,13 @@ class _ByVariable(private_api.PerVariableDecay):
 
     @contextlib.contextmanager
     def _rate_of(self, variable: tf.Variable) -> Iterator[None]:
-        self._factor = self.factor_of(re.sub(r"/replica_\d+:", ":", variable.name))
+        self._factor = self.factor_of(_own_name(variable))
         yield
         self._factor = 1.0
+
+
+def _own_name(variable: tf.Variable) -> str:
+    return re.sub(r"/replica_\d+:", ":", variable.name)
 
 
 _OPTIMIZERS = {
@@ -136,13 +176,16 @@ def build_optimizer(
     train: Train,
     schedule: Schedule,
     factor_of: Callable[[str], float],
-    decays: Callable[[str], bool],
+    matcher: Callable[[str], Callable[[str], bool]],
 ) -> tf_keras.optimizers.Optimizer:
-    """By a variable's name, `factor_of` scales its learning rate and `decays` allows its decay."""
-    kind = train.optimizer.type
+    """`factor_of(name)` scales a variable's learning rate. `matcher` compiles a regex of names."""
+    kind, base = train.optimizer.type, _OPTIMIZERS[train.optimizer.type]
     options = {name: getattr(train.optimizer, name) for name in OPTIMIZER_OPTIONS[kind]}
-    by_variable = {"factor_of": staticmethod(factor_of), "decays": staticmethod(decays)}
-    rule = type(_OPTIMIZERS[kind].__name__, (_ByVariable, _OPTIMIZERS[kind]), by_variable)
+    by_name = {"factor_of": factor_of, "decays": matcher(train.regularization_variable_regex or "")}
+    if base is Adam and (pattern := train.optimizer.muon_variables):
+        base, by_name = Muon, by_name | {"takes": matcher(pattern)}
+    members = {name: staticmethod(function) for name, function in by_name.items()}
+    rule = type(base.__name__, (_ByVariable, base), members)
     return rule(
         learning_rate=schedule,
         # Keras would compile each variable's update separately wherever it sees a GPU.

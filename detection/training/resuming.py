@@ -25,7 +25,7 @@ _MAY_CHANGE = ("train.", "eval.", "input.", "data.", "postprocess.", "summary.",
 _MUST_STAY = (
     *("input.classes", "input.output_size", "eval.keep_best"),
     *("input.tile", "input.channels", "input.pixel_", "input.num_bands"),
-    *("train.optimizer.type", "train.frozen_variable_prefix"),
+    *("train.optimizer.type", "train.optimizer.muon_variables", "train.frozen_variable_prefix"),
 )
 
 

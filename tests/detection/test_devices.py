@@ -32,7 +32,8 @@ from tests.detection.fake_step import fake_step
 
 ADAMW = [
     # With its usual epsilon, Adam makes a full step of the rounding noise in a zero gradient.
-    "train.optimizer={type: adamw, epsilon: 0.03, weight_decay: 0.1}",
+    # So does Muon, which has no epsilon.
+    "train.optimizer={type: adamw, epsilon: 0.03, weight_decay: 0.1, muon_variables: null}",
     "train.learning_rate={type: constant, init_learning_rate: 0.01, warmup_steps: 0}",
     "train.gradient_clip_norm=1",
     "norm_activation.use_sync_bn=true",
@@ -63,8 +64,11 @@ class ReplicasAgree(detection.Hook):
                 np.testing.assert_array_equal(first.numpy(), other.numpy(), err_msg=variable.name)
 
 
-def test_adamw_decays_the_weights_of_every_replica(shapes, tmp_path):
-    settings = ["train.optimizer={type: adamw, weight_decay: 0.5}", "train.total_steps=4"]
+@pytest.mark.parametrize(
+    "rule", ["type: adamw, weight_decay: 0.5", "type: adam, muon_variables: '.*kernel:0'"]
+)
+def test_weight_decay_and_muon_reach_the_weights_of_every_replica(rule, shapes, tmp_path):
+    settings = [f"train.optimizer={{{rule}}}", "train.total_steps=4"]
     for strategy in ("one_device", "mirrored"):
         params = toy(*settings, "norm_activation.use_sync_bn=true", f"strategy_type={strategy}")
         detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])
