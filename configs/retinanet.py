@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from configs.schema import Params
-from configs.section import Count, Fraction, Natural, NonNegative, Positive, Section, setting
+from configs.section import Auto, Count, Fraction, Natural, NonNegative, Positive, Section, setting
 from configs.task import Task
 
 Side = Annotated[Count, Field(ge=4)]
@@ -109,8 +109,10 @@ class RetinaNetLoss(Section):
     box_loss_weight: NonNegative = setting(50.0, "The weight of the box regression loss.")
     bin_loss_weight: NonNegative = setting(1.0, "The weight of the distribution focal loss.")
     balance_classes: bool = setting(False, "Upweight the positives of an image's rarer classes.")
-    normalizer: Literal["replica", "image"] = setting(
-        "replica", "Divide losses by the positives per replica, or per image (device-independent)."
+    normalizer: Literal["replica", "image"] | Positive | Auto = setting(
+        "replica",
+        "What divides the losses: the positives of each `replica` or `image`, or a number. `auto` "
+        "is the training images' mean number of positives, and `image` without data.",
     )
 
 
@@ -132,6 +134,11 @@ class RetinaNetParams(Params):
         for name in self.retinanet_head.branches:
             task = task.with_field(name, **options.get(name, {}))
         return task
+
+    def values_for(self, mean_objects: float) -> dict[str, float]:
+        """ATSS gives an object about as many positives as it has candidates on a level."""
+        positives = self.retinanet_loss.atss_top_k * self.anchor.per_location * mean_objects
+        return {"retinanet_loss.normalizer": round(max(positives, 1), 1)}
 
     def limits_for(self, detections: int) -> dict[str, int]:
         """The overlap of rotated boxes costs far more, so fewer of them enter NMS."""

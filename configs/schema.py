@@ -155,6 +155,10 @@ class Params(Section):
         keys = "input.max_num_instances", "postprocess.max_total_size"
         return {key: f"Set {key} to auto." for key in keys}
 
+    def values_for(self, mean_objects: float) -> dict[str, float]:
+        """The values of the `auto` settings that follow the mean number of objects per image."""
+        return {}
+
     def limits_for(self, detections: int) -> dict[str, int]:
         """The values of the `auto` limits that allow that many detections per image."""
         return {

@@ -1,8 +1,12 @@
 """Unreduced losses on float32 tensors, and `mean_per` to average them over a batch."""
 
+from typing import TypeAlias
+
 import tensorflow as tf
 
 from modeling.ops import boxes as box_ops
+
+Weights: TypeAlias = tf.Tensor | float  # [batch], or one for all images
 
 
 def focal(logits: tf.Tensor, targets: tf.Tensor, alpha: float, gamma: float) -> tf.Tensor:
@@ -99,15 +103,32 @@ def balancing_weights(targets: tf.Tensor) -> tf.Tensor:
     return weights * tf.reduce_sum(counts, -1) / tf.maximum(tf.reduce_sum(tf.sqrt(counts), -1), 1)
 
 
-def mean_per(loss: tf.Tensor, where: tf.Tensor, count: tf.Tensor, by: str = "image") -> tf.Tensor:
+def mean_per(
+    loss: tf.Tensor,
+    where: tf.Tensor,
+    count: tf.Tensor,
+    by: str = "image",
+    weights: Weights = 1.0,
+) -> tf.Tensor:
     """Sums `loss` over the mask `where`, and divides by the true entries of the mask `count`.
 
     All three are [batch, n], and the result is a scalar. By `image`, each image has its own count
-    and the images are averaged, so neither devices nor accumulation change the result. By
-    `replica`, a device's images share one count, plus one, as in the legacy RetinaNet.
+    and the images are averaged with their `weights`, so neither devices nor accumulation change the
+    result. By `replica`, a device's images share one count, plus one, as in the legacy RetinaNet.
     """
     sums = tf.reduce_sum(tf.where(where, loss, 0.0), axis=1)
     counts = tf.reduce_sum(tf.cast(count, tf.float32), axis=1)
     if by == "replica":
         return tf.reduce_sum(sums) / (tf.reduce_sum(counts) + 1)
-    return tf.reduce_mean(sums / tf.maximum(counts, 1))
+    return tf.reduce_mean(weights * sums / tf.maximum(counts, 1))
+
+
+def image_weights(positive: tf.Tensor, normalizer: str | float) -> Weights:
+    """The `weights` of `mean_per` for the mask `positive` [batch, n].
+
+    Where the normalizer is a number, an image weighs its positives over that, so every object in
+    the data counts alike. Otherwise every image does.
+    """
+    if isinstance(normalizer, str):
+        return 1.0
+    return tf.maximum(tf.reduce_sum(tf.cast(positive, tf.float32), axis=1), 1) / normalizer

@@ -86,7 +86,7 @@ def test_a_generated_page_is_current(file):
 def test_the_api_page_has_every_public_name_with_a_readable_signature():
     text = generate.api_page()
     assert [name for name in detection.__all__ if f"### `{name}`" not in text] == []
-    assert 'mean_per(loss: Tensor, where: Tensor, count: Tensor, by: str = "image")' in text
+    assert 'mean_per(loss: Tensor, where: Tensor, count: Tensor, by: str = "image", ' in text
     assert "- `predict(image: " in text  # which `Predictor` inherits from a private class
     assert "| `last_step` | `int` |" in text
 

@@ -113,12 +113,16 @@ class RetinaNet(Model):
             per_class *= 1 + targets * (balance[..., None] - 1)
             per_box = {name: loss * balance for name, loss in per_box.items()}
 
-        mean = partial(losses.mean_per, count=positive, by=settings.normalizer)
+        by = "replica" if settings.normalizer == "replica" else "image"
+        weights = losses.image_weights(positive, settings.normalizer)
+        mean = partial(losses.mean_per, count=positive, by=by, weights=weights)
         cls_loss = mean(tf.reduce_sum(per_class, axis=-1), positive | matches.negative)
         parts = {"cls_loss": cls_loss}
         parts |= {name: mean(loss, positive) for name, loss in per_box.items()}
         for branch in self._branches:
-            parts |= branch.branch_losses(labels, outputs, matches, tf.stop_gradient(boxes))
+            parts |= branch.branch_losses(
+                labels, outputs, matches, tf.stop_gradient(boxes), weights
+            )
         return parts
 
     def scored_boxes(self, inputs: Tensors, outputs: Tensors) -> tuple[tf.Tensor, tf.Tensor]:

@@ -14,6 +14,7 @@ from modeling.base_model import Tensors
 from modeling.layers import Conv, Features, normal
 from modeling.layers.dense_head import by_anchor
 from modeling.layers.necks import upsampled
+from modeling.losses import Weights
 from modeling.ops import loops, sampling
 from modeling.ops.assignment import Matches
 from modeling.weights.restoration import ClassAxis
@@ -36,9 +37,14 @@ class Branch(tf_keras.layers.Layer):
     loss_weights: dict[str, float]
 
     def branch_losses(
-        self, labels: Tensors, outputs: Tensors, matches: Matches, boxes: tf.Tensor
+        self,
+        labels: Tensors,
+        outputs: Tensors,
+        matches: Matches,
+        boxes: tf.Tensor,
+        weights: Weights,
     ) -> Tensors:
-        """The unweighted losses by name."""
+        """The losses by name, before `loss_weights`. `weights` are those of the images."""
         raise NotImplementedError
 
     def class_layers(self) -> dict[str, ClassAxis]:

@@ -16,6 +16,7 @@ import tensorflow as tf
 from configs.retinanet import RetinaNetParams
 from modeling import losses
 from modeling.base_model import Tensors
+from modeling.losses import Weights
 from modeling.ops import boxes as box_ops
 from modeling.ops.assignment import Matches
 from modeling.retinanet.branch import Branch, BranchInputs, PerAnchor, gather_anchors
@@ -40,13 +41,18 @@ class CornersBranch(Branch):
         return {"corner_deltas": self.per_anchor(inputs.tower)}
 
     def branch_losses(
-        self, labels: Tensors, outputs: Tensors, matches: Matches, boxes: tf.Tensor
+        self,
+        labels: Tensors,
+        outputs: Tensors,
+        matches: Matches,
+        boxes: tf.Tensor,
+        weights: Weights,
     ) -> Tensors:
         """An object whose corners all lie on one point has no known angle, and is left out."""
         corners = matches.take(labels["corners"])
         known = matches.positive & (_norm(corners[..., 0, :] - corners[..., 2, :]) > 1e-2)
         per_anchor = distance(outputs["corner_deltas"], corners, boxes)
-        return {"corner_loss": losses.mean_per(per_anchor, known, known)}
+        return {"corner_loss": losses.mean_per(per_anchor, known, known, weights=weights)}
 
     def nms_options(self, outputs: Tensors, boxes: tf.Tensor) -> dict[str, Any]:
         rectangles = decode(outputs["corner_deltas"], boxes)

@@ -14,6 +14,7 @@ from configs.errors import InputError
 from configs.retinanet import RetinaNetParams
 from modeling import losses
 from modeling.base_model import Tensors
+from modeling.losses import Weights
 from modeling.ops import boxes as box_ops
 from modeling.ops.assignment import Matches
 from modeling.ops.roi_align import roi_align
@@ -53,7 +54,12 @@ class KeypointsBranch(Branch):
         return {"heatmaps": heatmaps, "point_terms": self.per_anchor(inputs.tower)}
 
     def branch_losses(
-        self, labels: Tensors, outputs: Tensors, matches: Matches, boxes: tf.Tensor
+        self,
+        labels: Tensors,
+        outputs: Tensors,
+        matches: Matches,
+        boxes: tf.Tensor,
+        weights: Weights,
     ) -> Tensors:
         # As in COCO, an object with no labelled point says nothing of its points.
         has_points = tf.reduce_any(labels["keypoints"][..., 2] > 0, axis=-1)
@@ -74,10 +80,10 @@ class KeypointsBranch(Branch):
         per_presence = losses.binary_cross_entropy(presence, tf.cast(labelled, tf.float32))
         by_image = [tf.shape(x)[0], -1]
         flat, counted = tf.reshape(cross_entropy, by_image), tf.reshape(on_grid, by_image)
-        per_object = tf.reduce_mean(per_presence, axis=-1)
+        per_object, positive = tf.reduce_mean(per_presence, axis=-1), sampled.positive
         return {
-            "keypoint_loss": losses.mean_per(flat, counted, counted),
-            "presence_loss": losses.mean_per(per_object, sampled.positive, sampled.positive),
+            "keypoint_loss": losses.mean_per(flat, counted, counted, weights=weights),
+            "presence_loss": losses.mean_per(per_object, positive, positive, weights=weights),
         }
 
     def predict(

@@ -12,6 +12,7 @@ import tensorflow as tf
 from configs.retinanet import RetinaNetParams
 from modeling import losses
 from modeling.base_model import Tensors
+from modeling.losses import Weights
 from modeling.ops import boxes as box_ops
 from modeling.ops.assignment import Matches
 from modeling.ops.roi_align import crop_maps, crop_masks
@@ -47,7 +48,12 @@ class MasksBranch(Branch):
         return {"prototypes": prototypes, "coefficients": self.per_anchor(inputs.tower)}
 
     def branch_losses(
-        self, labels: Tensors, outputs: Tensors, matches: Matches, boxes: tf.Tensor
+        self,
+        labels: Tensors,
+        outputs: Tensors,
+        matches: Matches,
+        boxes: tf.Tensor,
+        weights: Weights,
     ) -> Tensors:
         has_mask = tf.reduce_max(labels["masks"], axis=[2, 3]) > 0
         anchors, sampled = sample_positives(
@@ -58,7 +64,8 @@ class MasksBranch(Branch):
         targets = crop_masks(true, sampled.take(labels["boxes"]), boxes, self._size)
         per_pixel = losses.binary_cross_entropy(self._logits(outputs, anchors, boxes), targets)
         per_mask = tf.reduce_mean(per_pixel, axis=[2, 3])
-        return {"mask_loss": losses.mean_per(per_mask, sampled.positive, sampled.positive)}
+        positive = sampled.positive
+        return {"mask_loss": losses.mean_per(per_mask, positive, positive, weights=weights)}
 
     def predict(
         self, outputs: Tensors, found: Tensors, boxes: tf.Tensor, image_size: tf.Tensor

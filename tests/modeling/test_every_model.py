@@ -86,6 +86,21 @@ def test_odd_sizes_and_every_option_of_the_layers(recipe):
     assert ((boxes >= 0) & (boxes <= [67, 93, 67, 93])).all()
 
 
+@pytest.mark.parametrize("recipe", ["retinanet.yaml", "masks.yaml"])
+def test_with_a_constant_normalizer_an_object_counts_alike_in_any_image(recipe):
+    """Two objects give the same sum of losses in one image as in two."""
+    model = detection.RetinaNet(resolved(recipe, "retinanet_loss.normalizer=20"))
+    objects = [(4, 4, 28, 28, 1), (36, 52, 60, 76, 1)]
+    results = []
+    for shown in ([objects], [objects[:1], objects[1:]]):
+        inputs = batch(shown)
+        outputs = tf.nest.map_structure(tf.zeros_like, model.model_outputs(inputs, "train"))
+        losses = model.build_loss_fn()(inputs, outputs)
+        results.append([len(shown) * losses.get(name, 0) for name in ("box_loss", "mask_loss")])
+    assert results[0][0] > 0
+    np.testing.assert_allclose(*results, rtol=1e-5)
+
+
 def test_the_class_shortcut_reaches_the_anchors_over_its_features_and_no_others():
     size = ["input.output_size=[67, 93]", "architecture.max_level=6"]
     model = build("retinanet.yaml", *size, "anchor.aspect_ratios=[0.5, 2]")

@@ -108,7 +108,7 @@ def test_an_object_of_unknown_angle_adds_nothing_to_the_loss():
 
     def loss(*objects):
         labels, outputs = {"corners": tf.stack(objects)[None]}, {"corner_deltas": deltas}
-        return float(head.branch_losses(labels, outputs, matches, boxes)["corner_loss"])
+        return float(head.branch_losses(labels, outputs, matches, boxes, 1.0)["corner_loss"])
 
     assert loss(known, unknown) == pytest.approx(loss(known, known))
     assert loss(unknown, unknown) == 0 < loss(known, known)
