@@ -13,7 +13,6 @@ from dataloader.samples import Sample
 from detection_fields import affine
 
 _GREY = 114  # fills what no image covers
-Size = tuple[int, int]
 
 
 def augment(
@@ -21,7 +20,7 @@ def augment(
 ) -> Sample:
     """Applies the settings' augmentations. `draw_another` supplies a mosaic's other images."""
     if settings.aug_mosaic and rng.random() < settings.aug_mosaic:
-        joined = mosaic([sample, *(draw_another() for _ in range(3))], settings.size, rng)
+        joined = mosaic([sample, *(draw_another() for _ in range(3))], settings, rng)
         # Objects past the limit would be learnt as background.
         if len(joined.classes) <= resolved(settings.max_num_instances, "input.max_num_instances"):
             sample = joined
@@ -38,7 +37,7 @@ def augment(
     if settings.aug_color_jitter:
         sample = jitter_colour(sample, *rng.uniform(-1, 1, 4) * settings.aug_color_jitter)
     zoom = rng.uniform(settings.aug_scale_min, settings.aug_scale_max)
-    return sample if zoom == 1 else jitter_scale(sample, zoom, settings.size, rng)
+    return sample if zoom == 1 else jitter_scale(sample, zoom, settings, rng)
 
 
 def flip_left_right(sample: Sample) -> Sample:
@@ -69,13 +68,19 @@ def jitter_colour(
     return replace(sample, image=np.dstack([image, further]) if further.size else image)
 
 
-def jitter_scale(sample: Sample, zoom: float, size: Size, rng: np.random.Generator) -> Sample:
-    """Shows the image `zoom` times as large as fits `size`, cropped at random if it overflows."""
-    whole = np.array(sample.image.shape[:2])
-    scale = (size / whole).min() * zoom
-    window = np.clip(np.round(np.divide(size, scale)), 1, whole).astype(int)
+def jitter_scale(sample: Sample, zoom: float, settings: Input, rng: np.random.Generator) -> Sample:
+    """Shows the image at `zoom` times its usual scale, cropped at random if it overflows."""
+    whole, size = np.array(sample.image.shape[:2]), settings.size
+    scale = zoom * _usual_scale(whole, settings)
+    window = np.clip(np.round(size / scale), 1, whole).astype(int)
     cropped = sample.cropped(rng.integers(0, whole - window + 1), window)
-    return replace(cropped, zoom=min(1.0, scale / (size / window).min()))
+    return replace(cropped, zoom=min(1.0, (scale * window / size).max()))
+
+
+def _usual_scale(whole: np.ndarray, settings: Input) -> np.ndarray:
+    """The factors along y and x that fit an image of that size into the model's input."""
+    stretch: np.ndarray = settings.size / whole
+    return np.full(2, stretch.min()) if settings.keep_aspect_ratio else stretch
 
 
 def rotate_and_shear(sample: Sample, rotation: float, shear: float) -> Sample:
@@ -89,16 +94,18 @@ def rotate_and_shear(sample: Sample, rotation: float, shear: float) -> Sample:
     return turned.cropped(np.zeros(2, int), np.array([height, width]))
 
 
-def mosaic(samples: list[Sample], size: Size, rng: np.random.Generator) -> Sample:
-    """Four images that meet at a random point, each at a half to all of its usual scale."""
+def mosaic(samples: list[Sample], settings: Input, rng: np.random.Generator) -> Sample:
+    """Four images that meet at a random point, each at a scale of its own."""
+    size = settings.size
     canvas = np.full((*size, samples[0].image.shape[2]), _GREY, np.uint8)
     meeting = np.round(rng.uniform(0.3, 0.7, 2) * size).astype(int)
     parts = []
     # `after` says whether an image lies below the point, and whether it lies to its right.
     for sample, after in zip(samples, np.ndindex(2, 2), strict=True):
         whole = np.array(sample.image.shape[:2])
-        scaled = host_resize.fitted_size(whole, size, rng.uniform(0.5, 1)).astype(int)
-        image = host_resize.resize(sample.image, scaled.tolist())
+        scale = _usual_scale(whole, settings) * rng.uniform(*settings.aug_mosaic_scale)
+        scaled = np.maximum(np.round(whole * scale), 1).astype(int)
+        image = host_resize.resize(sample.image, scaled.tolist(), settings.aug_mosaic_antialias)
         room = np.minimum(np.where(after, size - meeting, meeting), scaled)
         sample = sample.warped(image, affine.upright(scale=scaled / whole))
         sample = sample.cropped(rng.integers(0, scaled - room + 1), room)

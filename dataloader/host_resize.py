@@ -36,9 +36,8 @@ def fitted_size(
 
 def size_in_input(original: Any, settings: Input, zoom: Any = 1.0, xp: Any = np) -> Any:
     """`fitted_size` for a model's input, without its padding. `original` is float32 [2]."""
-    return fitted_size(
-        original, settings.size, zoom, settings.keep_aspect_ratio, settings.shorter_side, xp
-    )
+    is_padded = bool(settings.keep_aspect_ratio)
+    return fitted_size(original, settings.size, zoom, is_padded, settings.shorter_side, xp)
 
 
 def resize(image: np.ndarray, size: Sequence[int], antialias: bool = False) -> np.ndarray:
@@ -46,9 +45,10 @@ def resize(image: np.ndarray, size: Sequence[int], antialias: bool = False) -> n
     height, width = size
     if not antialias or height * width >= image.shape[0] * image.shape[1]:
         return cv2.resize(image, (width, height)).reshape(height, width, -1)
-    bands = np.moveaxis(image, 2, 0)  # OpenCV averages only some numbers of bands at once
+    # OpenCV averages at most four bands at once.
+    groups = (image[..., first : first + 4] for first in range(0, image.shape[2], 4))
     return np.dstack(
-        [cv2.resize(band, (width, height), interpolation=cv2.INTER_AREA) for band in bands]
+        [cv2.resize(bands, (width, height), interpolation=cv2.INTER_AREA) for bands in groups]
     )
 
 

@@ -130,9 +130,8 @@ class Corners(Field):
         )
 
     def settings_for(self, records: Sequence[Record], params: Params) -> dict[str, Any]:
-        if params.input.keep_aspect_ratio:
-            return {}
-        log.warning("Images are padded and not stretched, since stretching skews rotated boxes.")
+        if not params.input.keep_aspect_ratio:
+            log.warning("Images are padded and not stretched, as stretching skews rotated boxes.")
         return {"input.keep_aspect_ratio": True}
 
     def taught(self, records: Sequence[Record]) -> Sequence[Record]:

@@ -95,7 +95,7 @@ def resolved(recipe, *overrides):
     params = small(recipe, "input.classes=[a, b]", "train.total_steps=100", *overrides)
     now = params.flattened()
     found = params.limits_for(100) | {"input.max_num_instances": 4}
-    found |= {"input.tile": "off", "input.antialias": True}
+    found |= {"input.tile": "off", "input.antialias": True, "input.keep_aspect_ratio": True}
     return params.replace({key: value for key, value in found.items() if now[key] == "auto"})
 
 

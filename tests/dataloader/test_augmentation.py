@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dataloader import datasets, resize
-from dataloader.augmentation import augment, jitter_colour
+from dataloader.augmentation import augment, jitter_colour, mosaic
 from dataloader.labelled_images import LabelledImages
 from dataloader.pipeline import Pipeline
 from dataloader.samples import Sample
@@ -18,6 +18,7 @@ CHANGES = {
     "large-scale jitter": "aug_scale_min: 0.3, aug_scale_max: 2",
     "affine": "aug_rotate_degrees: 30, aug_shear_degrees: 10",
     "mosaic": "aug_mosaic: 1",
+    "stretching": "keep_aspect_ratio: false",
 }
 CHANGES["all"] = ", ".join(CHANGES.values())
 
@@ -76,6 +77,15 @@ def test_a_mosaic_is_passed_over_rather_than_lose_objects(limit, objects):
     sample = replace(one_object(rng, 1), image=np.zeros((9, 9, 3), np.uint8))
     filled = replace(sample, fields={"boxes": np.float32([[0, 0, 9, 9]])})  # no crop can miss it
     assert len(augment(filled, settings, rng, lambda: filled).classes) == objects
+
+
+def test_a_mosaic_stretches_and_enlarges_its_images_and_averages_what_it_shrinks():
+    change = "input={aug_mosaic_scale: [1.25, 1.25], keep_aspect_ratio: false}"
+    settings = resolved("retinanet.yaml", change).input  # of 64 x 80
+    stripes = np.tile(np.uint8([[0], [0], [0], [200]]), (160, 100, 3))
+    sample = Sample(stripes, np.int32([]), np.zeros(0, bool), {"boxes": np.zeros((0, 4))})
+    joined = mosaic([sample] * 4, settings, np.random.default_rng(0))
+    assert (joined.image == 50).all()  # no padding, and each pixel is the mean of four columns
 
 
 def test_colour_jitter_does_what_each_number_says():
