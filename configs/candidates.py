@@ -1,6 +1,6 @@
 """The recipes that `auto` picks from, and which of them a user's own settings leave open."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from configs import recipes
 from configs.errors import InputError
@@ -9,21 +9,8 @@ from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params, accepted
 
-
-class BackboneProfile(NamedTuple):
-    """What `auto` knows of a backbone. docs/benchmarks.md has the measurements."""
-
-    title: str
-    pixels_per_second: int  # of training, on two cores with AVX2
-    min_object_side: int = 0  # pixels across the median object
-    has_fine_features: bool = True  # pretrained ones, which the heatmaps of keypoints need
-
-
-# By falling accuracy. The last suits any data, and its recipes also serve all other backbones.
-BACKBONES = {
-    "dinov2": BackboneProfile("DINOv2", 285_000, min_object_side=24, has_fine_features=False),
-    "resnet": BackboneProfile("a ResNet", 840_000),
-}
+# The last suits any data, and its recipes also serve all other backbones.
+BACKBONES = {"dinov2": "DINOv2", "resnet": "a ResNet"}
 FALLBACK_BACKBONE = list(BACKBONES)[-1]
 
 
@@ -39,6 +26,13 @@ class Candidate(NamedTuple):
         for tree in trees:
             merged = recipes.merge(merged, tree)
         return merged
+
+    def applicable(self, values: dict[str, Any]) -> Tree:
+        """A tree of those values, by dotted key, that this kind of model has a setting for."""
+        known, tree = dict(accepted(_SCHEMAS[self.type])), Tree()
+        for key in filter(known.__contains__, values):
+            tree = recipes.merge(tree, recipes.nested(key, values[key]))
+        return tree
 
 
 CANDIDATES = (
@@ -69,7 +63,7 @@ def allowed_by(tree: Tree) -> list[Candidate]:
 
 
 def _named_type(tree: Tree) -> str | None:
-    kinds = [kind for kind, schema in _SCHEMAS.items() if _has_keys(schema, tree)]
+    kinds = [kind for kind, schema in _SCHEMAS.items() if has_keys(schema, tree)]
     kind = tree.get("type", kinds[0] if len(kinds) == 1 else None)
     if kind is not None and str(kind) not in _SCHEMAS:
         fault = f"`auto` picks a RetinaNet or a Mask R-CNN, and cannot set up a {kind}"
@@ -94,7 +88,7 @@ def _named_backbone(tree: Tree) -> str | None:
     return backbone if str(backbone) in BACKBONES else FALLBACK_BACKBONE
 
 
-def _has_keys(schema: type[Params], tree: Tree) -> bool:
+def has_keys(schema: type[Params], tree: Tree) -> bool:
     """Whether the schema has every key in the sections of the tree."""
     known = dict(accepted(schema))
     sections = {name: value for name, value in tree.items() if isinstance(value, dict)}

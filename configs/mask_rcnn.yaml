@@ -7,12 +7,15 @@ input:
   output_size: auto
   tile: auto
   antialias: auto
+  keep_aspect_ratio: auto
   max_num_instances: auto
   mask_crop_size: 56
   # With Adam's lower betas, zooms and mosaics lift mask AP on held-out nuclei from 0.49 to 0.51.
   aug_scale_min: 0.8
   aug_scale_max: 1.25
   aug_mosaic: 0.5
+  aug_mosaic_scale: [0.7, 1.4]
+  aug_mosaic_antialias: true
   aug_plain_ending: 3 epochs
 
 architecture:
@@ -75,6 +78,7 @@ train:
     type: adam
     beta_1: 0.8
     beta_2: 0.95
+    muon_variables: (fpn|rpn/conv\d+|mask_head/conv\d+|backbone/detail)/
   learning_rate:
     type: cosine
     init_learning_rate: 1e-3

@@ -170,6 +170,13 @@ def accurate_input_size(split: Split) -> tuple[int, int]:
     return max(input_size(split), larger, key=math.prod)
 
 
+def enlarged(split: Split, size: tuple[int, int], factor: float) -> tuple[int, int]:
+    """The size times up to `factor`, as far as the images have the pixels."""
+    scale = np.clip(_native_size(split).max() / max(size), 1, factor)
+    height, width = np.round(np.multiply(size, scale) / 32) * 32
+    return int(height), int(width)
+
+
 def _native_size(split: Split) -> np.ndarray:
     """The height and width that hold most images without shrinking them."""
     sizes = image_sizes(split)

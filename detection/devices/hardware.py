@@ -28,7 +28,9 @@ _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _MIN_STEPS_PER_EPOCH = 2, 50
 _LARGEST_MEASURED_BATCH = 64  # the learning rate grows up to here; see docs/benchmarks.md
 _MAX_WORKERS = 32
-_BFLOAT16_SPEED, _ACCELERATOR_SPEED = 1.5, 30.0
+# Relative to two cores with AVX2, in float32 and in 16 bits. Those of accelerators are estimates.
+_CPU_SPEEDS, _ACCELERATOR_SPEEDS = (1.0, 2.0), (30.0, 120.0)
+_USUAL_GIGABYTES = 16  # of an accelerator that does not state its memory
 _FULL_FLOAT32 = threading.RLock()
 
 
@@ -156,18 +158,31 @@ def full_float32() -> Iterator[None]:
             tf.config.experimental.enable_tensor_float_32_execution(was_rounding)
 
 
-def speed(params: Params, workers: int = 1) -> float:
-    """Roughly how fast the devices train, relative to two cores with AVX2.
+class Power(NamedTuple):
+    """What the devices can do."""
 
-    It is a rule and no measurement, so that one command on one machine always means the same.
-    """
+    speed: float  # of training, relative to two cores with AVX2
+    gigabytes: float = math.inf  # of one accelerator, halved if it trains in float32
+    is_accelerator: bool = False
+
+
+def power(params: Params, workers: int = 1) -> Power:
+    """It is a rule and no measurement, so that one command on one machine always means the same."""
     params = resolve(params, workers)
-    if _device_type(params) != "CPU":
-        return _ACCELERATOR_SPEED
-    pairs = limits.available_cores() / 2
-    is_halved = params.architecture.precision == "bfloat16" and is_fast("bfloat16")
-    # A batch of two images keeps only a few cores busy.
-    return min(pairs, math.sqrt(pairs)) * (_BFLOAT16_SPEED if is_halved else 1)
+    precision, kind = str(params.architecture.precision), _device_type(params)
+    is_16_bit = precision != "float32" and (kind == "TPU" or is_fast(precision))
+    if kind == "CPU":
+        pairs = limits.available_cores() / 2
+        # A batch of two images keeps only a few cores busy.
+        return Power(min(pairs, math.sqrt(pairs)) * _CPU_SPEEDS[is_16_bit])
+    stated = []
+    with contextlib.suppress(DriverError):
+        stated = [card.memory.removesuffix(" MiB") for card in nvidia_cards()]
+    gigabytes = min(
+        (int(size) / 1024 for size in stated if size.isdigit()), default=_USUAL_GIGABYTES
+    )
+    devices = workers * max(len(_gpus(params.strategy_config)), 1)
+    return Power(devices * _ACCELERATOR_SPEEDS[is_16_bit], gigabytes / (2 - is_16_bit), True)
 
 
 def gpu_problems(params: Params) -> list[str]:

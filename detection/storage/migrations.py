@@ -25,6 +25,8 @@ def upgrade_values(values: dict[str, Any]) -> dict[str, Any]:
     settings["input"].setdefault("antialias", False)
     settings["train"]["checkpoint"].setdefault("start_classes", {})
 
+    values.setdefault("choice", None)  # `auto` then resumes with the resolved settings
+
     lineage = values.setdefault("lineage", {"ancestors": [], "version": 1})
     if "hold_out" not in lineage:  # it was a setting
         lineage["hold_out"] = hold_out_rule(Data(**settings["data"]))

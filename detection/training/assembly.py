@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from pydantic_core import to_jsonable_python
 
 from configs.errors import log, some_of
 from configs.schema import Params
@@ -40,6 +41,8 @@ def build_executor(
     identity = {
         "data": source.fingerprint,
         "asked_length": run.asked_length,
+        # A script may have given NumPy's numbers as settings.
+        "choice": to_jsonable_python(run.choice, fallback=lambda number: number.tolist()),
         "lineage": source.lineage.as_dict(),
     }
     evaluated = source.evaluation_pipelines()

@@ -1,41 +1,62 @@
-"""`--config auto`: picks the recipe and the input that suit the data and the time.
+"""`--config auto`: picks the recipe, and the rung of its ladder, that suit the data and the budget.
 
 docs/training.md gives the rules, and docs/benchmarks.md the measurements behind them.
 """
 
+import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 
-from configs import candidates, recipes
-from configs.candidates import BACKBONES, FALLBACK_BACKBONE, BackboneProfile, Candidate
+from configs import candidates, ladder, recipes
+from configs.candidates import BACKBONES, FALLBACK_BACKBONE, Candidate
+from configs.ladder import Rung
 from configs.legacy import Tree
 from configs.schema import Params
 from dataloader import statistics, tiling
 from detection import settings
 from detection.data.splits import Splits
+from detection.devices.hardware import Power
 from detection.training import auto_settings, lengths
+from detection.trust import check_classes, classes_in
 from detection_fields import corners, keypoints, segmentations
 from detection_fields.records import Object, Split
 from modeling.base_backbone import backbone_class
 from modeling.weights import pretrained, published
 
 Size = tuple[int, int]
-_AMPLE_EPOCHS, _AMPLE_IMAGES = 8, 3000
+_CPU_MINUTES, _ACCELERATOR_MINUTES, _LONGEST = 60, 20, "100 epochs"  # the default budget
+# A run that ends early misses the schedule's low rates, and the moving average makes up for them.
+_UNTIL_LEVEL = {
+    "train": {"ema_decay": 0.999},
+    "eval": {"every": "10%", "early_stopping": {"patience": 4, "min_delta": 0.002}},
+}
+_AMPLE_IMAGES = 3000  # until a run sees so many, it gains more from steps than from pixels
+_LEAST_FOR_DINOV2 = 24  # pixels across the median object
 _LARGE_OBJECT = 32  # pixels across; the input shrinks only while nearly all objects keep this
 _SAMPLED_IMAGES = 20  # whose masks are looked at
 _FILLED = 0.95  # of its box: such a mask is a rectangle, as exporters write for a plain box
 _SLANTED = 0.8  # of its upright box: a rectangle that fills less is worth its angle
+_FROM_MACHINE = (
+    *("strategy_type", "enable_xla", "architecture.precision"),
+    *("input.workers", "train.iterations_per_loop"),
+)
 _IN_WORDS = {"corners": "rotated boxes"}
 
 
 @dataclass(frozen=True)
 class Choice:
-    params: Params
+    tree: Tree  # the settings, which checkpoints keep for `as_begun`
     recipe: str
     reasons: list[str]
+    longest: int | str = _LONGEST  # of a run with the default budget
+
+    @functools.cached_property
+    def params(self) -> Params:
+        return settings.from_tree(self.tree, recipes.AUTO)
 
     def describe(self, resolved: Params) -> str:
         """Two lines: what was chosen, as the resolved settings spell it out, and why."""
@@ -53,74 +74,114 @@ class Choice:
         return f"auto chose {chosen}.\nReason: {'; '.join(self.reasons)}."
 
 
-def choose(params: Params, data: Splits, speed: float, earlier: Tree | None = None) -> Choice:
-    """Puts a recipe under what the user has set, which is `params.asked`.
+def default_minutes(power: Power) -> int:
+    return _ACCELERATOR_MINUTES if power.is_accelerator else _CPU_MINUTES
 
-    `speed` is the devices', relative to two cores with AVX2. `earlier` holds the settings of the
-    run that is being resumed, whose model and input size are kept.
-    """
+
+def _stopping_rule(asked: Tree) -> Tree:
+    """The settings that end a run early, unless the user has set its length or its evaluations."""
+    has_own_evaluations = asked.get("eval", {}).keys() & {"every", "keep_best"}
+    return {} if _has_length(asked) or has_own_evaluations else _UNTIL_LEVEL
+
+
+def _has_length(asked: Tree) -> bool:
+    return bool(asked.get("train", {}).get("total_steps", "auto") != "auto")
+
+
+def choose(params: Params, data: Splits, power: Power) -> Choice:
+    """Puts a recipe and a rung under what the user has set, which is `params.asked`."""
     asked = params.asked or {}
-    allowed, reasons = _allowed(asked, earlier)
+    start = auto_settings.start_settings(params) if _names_weights(asked) else {}
+    allowed, reasons = _allowed(asked, start)
     if len({candidate.field for candidate in allowed}) > 1:
         allowed = _for_labels(allowed, data)
         field = allowed[0].field
         reasons.append(f"the labels are {_IN_WORDS.get(field, field)}")
 
-    given_size = params.input.output_size
-    if earlier and given_size == "auto":
-        given_size = earlier["input"]["output_size"]
-    tile = auto_settings.tile_size(params, data.train, earlier)
+    tile = auto_settings.tile_size(params, data.train)
     train = tiling.as_crops(data.train, tile)
-    size = statistics.accurate_input_size(train) if given_size == "auto" else given_size
+    if len(allowed) > 1 and (objection := _against_dinov2(params, allowed[0].field, train)):
+        allowed = [candidate for candidate in allowed if candidate.backbone != "dinov2"]
+        reasons.append(objection)
+    by_backbone = {candidate.backbone: candidate for candidate in allowed}
+    rungs = [rung for rung in ladder.RUNGS if rung.backbone in by_backbone]
+    if _has_own_weights(params):
+        rungs = [rung for rung in rungs if not rung.has_larger_backbone]
 
-    seconds = lengths.time_limit(params.train.total_steps) * speed
-    candidate, why = _most_accurate(allowed, train, size, seconds)
-    reasons += why
-    if given_size == "auto":
-        pixels = seconds * BACKBONES[candidate.backbone].pixels_per_second
-        size = backbone_class(params).fitting_size(_affordable_size(train, size, pixels))
+    seconds = lengths.time_limit(params.train.total_steps)
+    seconds = 60 * default_minutes(power) if math.isinf(seconds) else seconds
+    rung, size = _highest_rung(rungs, params, train, seconds, power)
     small = np.percentile(statistics.object_sides(train, size), 10)
+    reasons.append(f"{seconds / 60:g} minutes on these devices are best spent on {rung.title}")
     reasons.append(f"at this size nine in ten objects are {small:.0f} pixels across or more")
 
-    chosen = {"output_size": list(size), "tile": list(tile) if tile else "off"}
-    tree = candidate.under(asked, {"input": chosen})
-    return Choice(settings.from_tree(tree, recipes.AUTO), " and ".join(candidate.recipes), reasons)
+    candidate = by_backbone[rung.backbone]
+    kept = ladder.BACKBONE_KEYS + (ladder.HEAD_KEYS if start.get("type") == candidate.type else ())
+    own = candidate.applicable(rung.settings | auto_settings.pick(start, kept))
+    chosen = {"input": {"output_size": list(size), "tile": list(tile) if tile else "off"}}
+    tree = candidate.under(own, _stopping_rule(asked), asked, chosen)
+    return Choice(tree, " and ".join(candidate.recipes), reasons)
 
 
-def _most_accurate(
-    allowed: list[Candidate], train: Split, size: Size, seconds: float
-) -> tuple[Candidate, list[str]]:
-    """The first candidate whose backbone suits the data and the time, and the reasons for it."""
-    *ambitious, last = allowed
-    reasons = []
-    for candidate in ambitious:
-        backbone = BACKBONES[candidate.backbone]
-        if objection := _objection(backbone, candidate.field, train, size, seconds):
-            reasons.append(objection)
-        else:
-            praise = f"{backbone.title} is the most accurate backbone, and there is time for it"
-            return candidate, [*reasons, praise]
-    return last, reasons
+def as_begun(params: Params, checkpoint: dict[str, Any], trust: bool) -> Choice:
+    """The choice of a run that is resumed, on any machine, under what the user sets now."""
+    asked, tree = params.asked or {}, checkpoint["choice"]
+    changes: dict[str, Any] = dict.fromkeys(_FROM_MACHINE, "auto") | {"use_tpu": False}
+    if tree is None:  # its resolved settings have a length in steps, and rates for their batch
+        tree, changes["train.total_steps"] = checkpoint["params"], checkpoint["asked_length"]
+        if "init_learning_rate" in asked.get("train", {}).get("learning_rate", {}):
+            changes["train.batch_size"] = "auto"
+    elif _has_length(asked):
+        changes["eval.early_stopping.patience"] = 0
+    for key, value in changes.items():
+        tree = recipes.merge(tree, recipes.nested(key, value))
+    tree = recipes.merge(tree | {"strategy_config": {}}, asked)
+    stored = [name for name in classes_in(tree) if name not in classes_in(asked)]
+    check_classes(stored, params.model_dir, trust)
+    return Choice(tree, "the run's own settings", ["the run that is resumed began so"])
 
 
-def _objection(
-    backbone: BackboneProfile, field: str, train: Split, size: Size, seconds: float
-) -> str | None:
-    """Why the fallback will do better, if it will. `seconds` are those of two cores with AVX2."""
-    title, fallback = backbone.title, BACKBONES[FALLBACK_BACKBONE].title
-    if field == "keypoints" and not backbone.has_fine_features:
-        return f"heatmaps need fine features, which {fallback} has pretrained and {title} has not"
-    if (side := np.median(statistics.object_sides(train, size))) < backbone.min_object_side:
-        return f"objects of {side:.0f} pixels are too small for {title}"
-    if seconds * backbone.pixels_per_second / math.prod(size) < _ample_images(train):
-        return f"{fallback} learns more than {title} in this time"
+def _against_dinov2(params: Params, field: str, train: Split) -> str | None:
+    """Why a ResNet will do better however long the run, if it will."""
+    if field == "keypoints":
+        return "heatmaps need fine features, which a ResNet has pretrained and DINOv2 has not"
+    given = params.input.output_size
+    size = statistics.accurate_input_size(train) if given == "auto" else given
+    if (side := np.median(statistics.object_sides(train, size))) < _LEAST_FOR_DINOV2:
+        return f"objects of {side:.0f} pixels are too small for DINOv2"
     return None
 
 
-def _affordable_size(train: Split, accurate: Size, pixels: float) -> Size:
-    """The input size for a run that has time for so many pixels."""
-    if pixels / math.prod(accurate) >= _ample_images(train):
-        return accurate
+def _has_own_weights(params: Params) -> bool:
+    """Whether the user's settings name the backbone's weights or its size."""
+    asked = params.asked or {}
+    is_built_in = params.architecture.backbone in BACKBONES
+    return _names_weights(asked) or not is_built_in or bool(asked.keys() & BACKBONES)
+
+
+def _names_weights(asked: Tree) -> bool:
+    return "path" in asked.get("train", {}).get("checkpoint", {})
+
+
+def _highest_rung(
+    rungs: list[Rung], params: Params, train: Split, seconds: float, power: Power
+) -> tuple[Rung, Size]:
+    """The highest that fits into the memory and gets its epochs, or else the lowest."""
+    for rung in reversed(rungs):
+        pixels, given = seconds * power.speed * rung.pixels_per_second, params.input.output_size
+        fitting = backbone_class(params).fitting_size(_input_size(rung, train, pixels))
+        size = fitting if given == "auto" else given
+        has_time = pixels / math.prod(size) >= rung.images_needed(len(train.records))
+        if has_time and rung.gigabytes * math.prod(size) / 640**2 <= power.gigabytes:
+            break
+    return rung, size
+
+
+def _input_size(rung: Rung, train: Split, pixels: float) -> Size:
+    """The rung's input size, in a run that has time for so many pixels."""
+    if rung.input != "small":
+        size = statistics.accurate_input_size(train)
+        return statistics.enlarged(train, size, math.sqrt(2)) if rung.input == "large" else size
     usual = statistics.input_size(train)
     for_objects = _LARGE_OBJECT / np.percentile(statistics.object_sides(train, usual), 2)
     scale = min(max(math.sqrt(pixels / _AMPLE_IMAGES / math.prod(usual)), for_objects), 1)
@@ -128,43 +189,36 @@ def _affordable_size(train: Split, accurate: Size, pixels: float) -> Size:
     return height, width
 
 
-def _ample_images(train: Split) -> int:
-    """Until a run sees so many, it gains more from steps than from a larger model or input."""
-    return min(_AMPLE_EPOCHS * len(train.records), _AMPLE_IMAGES)
-
-
-def _allowed(asked: Tree, earlier: Tree | None) -> tuple[list[Candidate], list[str]]:
+def _allowed(asked: Tree, start: Tree) -> tuple[list[Candidate], list[str]]:
     """The recipes that the user's settings and weights leave open, and why not the others."""
     allowed = candidates.allowed_by(asked)
     is_narrowed = len(allowed) < len(candidates.CANDIDATES)
     reasons = ["your settings narrow the choice"] if is_narrowed else []
     path = asked.get("train", {}).get("checkpoint", {}).get("path", "imagenet")
-    if earlier:
-        fixed, reason = _model_of(earlier, with_branches=True), "the run that is resumed began so"
-    elif path == "imagenet":
+    if path == "imagenet":
         return allowed, reasons
-    elif stored := path and published.find(path, pretrained.ADVICE):
-        fixed, reason = _model_of(stored.settings()), "the starting weights set the backbone"
+    if start:
+        fixed, reason = _model_of(start), "the starting weights set the backbone"
     else:
         stated = published.config_beside(path, pretrained.ADVICE).get("model_type")
         backbone = stated if stated in BACKBONES else FALLBACK_BACKBONE
         fixed = recipes.nested("architecture.backbone", backbone)
-        reason = f"train.checkpoint.path calls for {BACKBONES[backbone].title}"
+        reason = f"train.checkpoint.path calls for {BACKBONES[backbone]}"
     fitting = [candidate for candidate in candidates.allowed_by(fixed) if candidate in allowed]
     return (fitting, [reason]) if fitting else (allowed, reasons)
 
 
-def _model_of(tree: Tree, with_branches: bool = False) -> Tree:
+def _model_of(tree: Tree) -> Tree:
     """The settings that name a model and its backbone. Another kind of model lends its backbone.
 
-    A RetinaNet with no branch may gain one, unless `with_branches`.
+    A RetinaNet with no branch may gain one.
     """
     backbone = tree.get("architecture", {}).get("backbone", "resnet")
     named = recipes.nested("architecture.backbone", backbone)
     if any(candidate.type == tree["type"] for candidate in candidates.CANDIDATES):
         named["type"] = tree["type"]
     branches = list(tree.get("retinanet_head", {}).get("branches", []))
-    if tree["type"] == "retinanet" and (with_branches or branches):
+    if tree["type"] == "retinanet" and branches:
         named["retinanet_head"] = {"branches": branches}
     return named
 

@@ -2,27 +2,21 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from configs.data import with_synonyms
+from configs.data import Input
 from configs.errors import InputError, log
 from configs.legacy import Tree
 from configs.schema import Params
-from dataloader import images, problems, statistics, tiling
+from dataloader import problems, statistics, tiling
 from dataloader.checks import dataset_warnings
 from detection import settings
 from detection.data.splits import Splits
-from detection.inference.predictor import Predictor, with_weights
 from detection_fields import fields
-from detection_fields.boxes import iou
-from detection_fields.detections import Detections
-from detection_fields.matching import MATCH_IOU
-from detection_fields.records import Record, Split
+from detection_fields.records import Split
 from modeling.base_backbone import backbone_class, known_backbones
 from modeling.metrics.coco import fitting_limit
 from modeling.metrics.coco_evaluator import CocoEvaluator
@@ -33,10 +27,7 @@ Values = dict[str, Any]  # by dotted key
 _WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anchor_size")
 _NORMALIZATION = "pixel_mean", "pixel_std"
 _PIXEL_SETTINGS = "channels", "pixel_range", "pixel_type", "num_bands"
-# The starting detector votes on a few images for the classes that a new class starts from.
-_IMAGES_PER_CLASS, _MOST_IMAGES, _MOST_SOURCES = 6, 150, 3
-_LEAST_SCORE = 0.02  # the mean over a class's objects, below which the detector has not seen them
-_LEAST_SHARE = 0.5  # of the leading class's votes
+_MOST_PADDING, _MOST_STRETCH = 0.15, 2  # the mean share of the input, and a ratio of scales
 
 
 def fill(params: Params, found: Values) -> Params:
@@ -60,8 +51,9 @@ def with_start(params: Params, start: Tree, is_resumed: bool) -> Params:
 
 def _from_earlier_run(params: Params, earlier: Tree) -> Values:
     """A resumed run keeps the values that it got when it began."""
-    resizing = "input.output_size", "input.tile", "input.antialias"
-    kept = _pick(earlier, (*_WEIGHT_KEYS, *_backbone_keys(params), *resizing))
+    resizing = "input.output_size", "input.tile", "input.antialias", "input.keep_aspect_ratio"
+    keys = *_WEIGHT_KEYS, *_backbone_keys(params), *resizing, *params.values_for(1)
+    kept = pick(earlier, keys)
     return kept | {
         "train.checkpoint.start_classes": earlier["train"]["checkpoint"]["start_classes"]
     }
@@ -69,11 +61,11 @@ def _from_earlier_run(params: Params, earlier: Tree) -> Values:
 
 def _from_start_weights(params: Params, start: Tree) -> Values:
     """A model that is fine-tuned keeps its pyramid, its anchors and its backbone's variant."""
-    needed, path = _pick(start, _backbone_keys(params)), params.train.checkpoint.path
+    needed, path = pick(start, _backbone_keys(params)), params.train.checkpoint.path
     for key, value in needed.items():
         if value != "auto" and params.flattened()[key] not in ("auto", value):
             raise InputError(f"The weights of {path} need {key}: {value}. Set it so, or to auto.")
-    return needed | (_pick(start, _WEIGHT_KEYS) if params.type == start.get("type") else {})
+    return needed | (pick(start, _WEIGHT_KEYS) if params.type == start.get("type") else {})
 
 
 def _inherited(params: Params, start: Tree) -> Values:
@@ -81,9 +73,9 @@ def _inherited(params: Params, start: Tree) -> Values:
     backbone = backbone_class(params)
     values: Values = {f"architecture.{key}": getattr(backbone, key) for key in _NORMALIZATION}
     if start.get("architecture", {}).get("backbone", "resnet") == params.architecture.backbone:
-        values |= _pick(start, (*values, "architecture.backbone_options"))
+        values |= pick(start, (*values, "architecture.backbone_options"))
     if start.get("type") == params.type:
-        values |= _pick(start, (*params.inherited_settings(),))
+        values |= pick(start, (*params.inherited_settings(),))
 
     def is_default(section_name: str, name: str) -> bool:
         section = getattr(params, section_name)
@@ -96,7 +88,7 @@ def with_data(params: Params, data: Splits | None, earlier: Tree | None) -> Para
     """Fills in what the training data decides. `earlier` has the settings of the resumed run."""
     params = fill(params, {"input.antialias": True})
     if not data:
-        return fill(params, {"input.tile": "off"})
+        return fill(params, {"input.tile": "off", "input.keep_aspect_ratio": True})
     found = {"input.classes": data.classes, "data.rotated_boxes": data.rotated_boxes}
     params = with_field_settings(params.replace(found), data.train, earlier)
     params = _with_pixels(params, data, earlier)
@@ -113,11 +105,11 @@ def with_field_settings(params: Params, train: Split, earlier: Tree | None = Non
     A resumed run keeps the mirror pairs and the resizing that it began with.
     """
     if earlier and params.flattened().get("keypoints.flip", ()) is None:
-        params = params.replace(_pick(earlier, ("keypoints.flip",)))
+        params = params.replace(pick(earlier, ("keypoints.flip",)))
     task = settings.task_of(params)
     for field in fields.for_task(task) if task else ():
         found = field.settings_for(train.records, params)
-        kept = _pick(earlier or {}, tuple(key for key in found if key.startswith("input.")))
+        kept = pick(earlier or {}, tuple(key for key in found if key.startswith("input.")))
         params = params.replace(found | kept)
     return params
 
@@ -156,13 +148,10 @@ def _with_first_kernel_unfrozen(params: Params) -> Params:
     return params
 
 
-def tile_size(params: Params, train: Split, earlier: Tree | None = None) -> tiling.Size | None:
+def tile_size(params: Params, train: Split) -> tiling.Size | None:
     """What `input.tile` stands for. None is whole images."""
     if params.input.tile != "auto":
         return params.input.tile_size
-    if earlier:
-        kept = earlier["input"]["tile"]
-        return None if isinstance(kept, str) else (kept[0], kept[1])
     given = params.input.output_size
     size = tiling.suitable_size(train, None if given == "auto" else given)
     if size and not _is_known_to_score_tiles(params):
@@ -209,6 +198,7 @@ def _from_data(params: Params, train: Split) -> Values:
     if any(side % divisor for side in size):
         fault = f"input.output_size is {list(size)}, but the backbone needs multiples of {divisor}"
         raise InputError(f"{fault}. Change it, or set it to auto.")
+    choose("input.keep_aspect_ratio", not _suits_stretching(params.input, train, size))
     small, usual, large = np.percentile(statistics.object_sides(train, size), [10, 50, 98])
     # Level 2 makes a step half as long again, which a few small objects do not repay.
     finest = int(np.clip(2 if small < (16 if usual < 20 else 7) else 3, levels[0], levels[-1]))
@@ -223,7 +213,18 @@ def _from_data(params: Params, train: Split) -> Values:
     choose("input.max_num_instances", max(max_objects, for_mosaics))
     for known in known_backbones(params):
         found |= known.auto_settings(params)
-    return found | params.limits_for(fitting_limit(max_objects))
+    mean_objects = len(statistics.box_sides(train)) / len(train.records)
+    return found | params.values_for(mean_objects) | params.limits_for(fitting_limit(max_objects))
+
+
+def _suits_stretching(given: Input, train: Split, size: tuple[int, int]) -> bool:
+    """Whether padding would waste much of the input, as where portrait and landscape are mixed."""
+    scales = size / statistics.image_sizes(train)
+    filled = scales.min(axis=1) / scales.max(axis=1)  # also the inverse of the distortion
+    is_turned = given.aug_rotate_degrees or given.aug_rand_quarter_turns
+    if is_turned or given.tile_size or given.shorter_side:
+        return False
+    return bool(filled.mean() < 1 - _MOST_PADDING and np.percentile(filled, 5) >= 1 / _MOST_STRETCH)
 
 
 def _warn_of_lost_objects(params: Params, train: Split) -> None:
@@ -245,7 +246,7 @@ def _backbone_keys(params: Params) -> tuple[str, ...]:
     return tuple(key for backbone in known_backbones(params) for key in backbone.weight_settings)
 
 
-def _pick(tree: dict[str, Any], keys: tuple[str, ...]) -> Values:
+def pick(tree: dict[str, Any], keys: tuple[str, ...]) -> Values:
     """Those of the keys, each `section.name`, that a tree of settings has."""
     found = {}
     for key in keys:
@@ -253,71 +254,3 @@ def _pick(tree: dict[str, Any], keys: tuple[str, ...]) -> Values:
         if name in tree.get(section, {}):
             found[key] = tree[section][name]
     return found
-
-
-def start_classes(params: Params, start: Tree, train: Split, trust: bool) -> dict[str, list[str]]:
-    """For each new class, the classes of the starting detector that fire on its objects.
-
-    This is the value of `train.checkpoint.start_classes: auto`. `start` has the weights' settings.
-    """
-    if start.get("type") != params.type:
-        return {}
-    stored = published.require(path := params.train.checkpoint.path)
-    names, known = params.input.class_names, with_synonyms(stored.manifest.category_ids)
-    if not (new := [name for name in names if name not in known]):
-        return {}
-    resizing = "output_size", "keep_aspect_ratio", "shorter_side", "tile", "antialias"
-    ours = {f"input.{key}": getattr(params.input, key) for key in resizing}
-    theirs = settings.from_stored(start, path, trust)
-    model = with_weights(theirs.replace(ours), stored.weights(), path)
-    predictor, records = (
-        Predictor(model, stored.manifest.category_ids),
-        _sample_by_class(new, train),
-    )
-    read = images.pixels_of if predictor.pixel_format else images.read_for_display
-    found = (predictor.predict(read(record), min_score=0) for record in records)
-    scores = mean_scores(records, found)
-    # A copy of a class that keeps its own weights would tie with it on every object.
-    sources = {name: _leading_classes(scores.get(name, Counter()), without=names) for name in new}
-    log.info("On %d training images, the starting weights see the new classes so:", len(records))
-    for name, leading in sources.items():
-        listed = ", ".join(f"{old} (mean score {scores[name][old]:.2f})" for old in leading)
-        log.info("  %s starts from %s", name, listed or "random weights")
-    log.info("train.checkpoint.start_classes sets other ones.")
-    return {name: leading for name, leading in sources.items() if leading}
-
-
-def mean_scores(records: Sequence[Record], found: Iterable[Detections]) -> dict[str, Counter[str]]:
-    """For each labelled class, each detected class's mean score. An object's best match votes."""
-    sums: dict[str, Counter[str]] = {}
-    instances = (instance for record in records for instance in record.objects)
-    counts = Counter(instance.name for instance in instances if not instance.crowd)
-    for record, detections in zip(records, found, strict=True):
-        overlaps = iou(record.boxes, detections.boxes[:, [1, 0, 3, 2]])
-        for labelled, matches in zip(record.objects, overlaps >= MATCH_IOU, strict=True):
-            if matches.any() and not labelled.crowd:
-                best = int(np.argmax(matches))  # detections come by falling score
-                vote = {detections.labels[best]: detections.scores[best] / counts[labelled.name]}
-                sums.setdefault(labelled.name, Counter()).update(vote)
-    return sums
-
-
-def _leading_classes(scores: Counter[str], without: list[str]) -> list[str]:
-    ranked = [(name, score) for name, score in scores.most_common() if name not in without]
-    if not ranked or ranked[0][1] < _LEAST_SCORE:
-        return []
-    return [name for name, score in ranked[:_MOST_SOURCES] if score >= _LEAST_SHARE * ranked[0][1]]
-
-
-def _sample_by_class(names: list[str], train: Split) -> list[Record]:
-    """A few images of each class, in a fixed shuffle, since neighbouring images are often alike."""
-    shown, chosen = Counter[str](), list[Record]()
-    for row in np.random.default_rng(0).permutation(len(train.records)):
-        record = train.records[row]
-        present = {instance.name for instance in record.objects if not instance.crowd} & set(names)
-        # Where there are many classes, each still gets its one image.
-        wanted = _IMAGES_PER_CLASS if len(chosen) < _MOST_IMAGES else 1
-        if any(shown[name] < wanted for name in present):
-            chosen.append(record)
-            shown.update(present)
-    return chosen

@@ -86,10 +86,13 @@ class _Costs(NamedTuple):
     first_evaluation: float = 0  # what the first evaluation takes besides
 
 
-def fit_to_time(params: Params, trial: Executor) -> Params:
-    """The settings with the most steps that fit into their minutes, with evaluations and saves."""
+def fit_to_time(params: Params, trial: Executor, longest: int | None = None) -> Params:
+    """The settings with the most steps, up to `longest`, that fit into their minutes.
+
+    Evaluations and saves count too.
+    """
     limit = time_limit(params.train.total_steps)
-    costs = _time_training(trial, limit)
+    costs = _time_training(trial, limit, longest or math.inf)
     params, costs = _fit_evaluations(params, trial, costs, limit)
 
     def times_due(every: int | str, steps: int) -> int:
@@ -108,6 +111,8 @@ def fit_to_time(params: Params, trial: Executor) -> Params:
 
     steps = bisect.bisect(range(1, int(limit / costs.step) + 3), limit, key=seconds)
     steps = trial.cluster.broadcast(max(steps, 1))
+    if longest and longest < steps:
+        return in_steps(params, longest)
     log.info("At %.2f s a step, %s make %d steps.", costs.step, params.train.total_steps, steps)
     return in_steps(params, steps)
 
@@ -135,14 +140,16 @@ def trial_run(
         yield Executor(model, strategy, pipeline, [], folder, cluster, evaluated=evaluated)
 
 
-def _time_training(trial: Executor, limit: float) -> _Costs:
-    """Times steps for a fortieth of the run's time, from 2 to 20 seconds, and then one save."""
+def _time_training(trial: Executor, limit: float, longest: float) -> _Costs:
+    """Times steps for a fortieth of the run, from 2 to 20 seconds, and then one save."""
     wanted = min(max(2, limit / 40), 20, limit / 4)
     trial.trace()
     for _ in range(_SLOW_STEPS):
         trial.step()
     first_steps, times = trial.progress.step_seconds, list[float]()
-    while trial.cluster.broadcast(len(times) < _MIN_TIMED_STEPS or sum(times) < wanted):
+    while trial.cluster.broadcast(
+        len(times) < _MIN_TIMED_STEPS or (sum(times) < wanted and len(times) < longest / 40)
+    ):
         before = trial.progress.step_seconds
         trial.step()
         times.append(trial.progress.step_seconds - before)

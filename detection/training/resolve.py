@@ -9,14 +9,17 @@ import tensorflow as tf
 
 from configs import section
 from configs.errors import log
+from configs.legacy import Tree
 from configs.schema import Params
 from detection.data.splits import Splits
 from detection.devices import hardware
 from detection.devices.cluster import Cluster
+from detection.devices.hardware import Power
 from detection.evaluation import sources
 from detection.storage import migrations
 from detection.storage.checkpoints import State
-from detection.training import auto_recipe, auto_settings, lengths, resuming
+from detection.training import auto_recipe, auto_settings, lengths, resuming, starting_detector
+from detection.training.auto_recipe import Choice
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Resolved:
     source: sources.Source  # the examples that the settings were resolved for
     strategy: tf.distribute.Strategy
     asked_length: int | str  # `train.total_steps` as the recipe gave it
+    choice: Tree | None  # the settings that `auto` chose, before they were resolved
 
 
 def resolve(
@@ -42,10 +46,13 @@ def resolve(
     """
     earlier = resumed.values["params"] if resumed else None
     # 1. The recipe, if that is `auto`.
-    choice = None
+    choice, power = None, Power(1)
     if params.asked is not None and labelled:
-        speed = cluster.broadcast(hardware.speed(params, cluster.size))
-        choice = auto_recipe.choose(params, labelled, speed, earlier)
+        power = Power(*cluster.broadcast(hardware.power(params, cluster.size)))
+        if resumed:
+            choice = auto_recipe.as_begun(params, resumed.values, trust)
+        else:
+            choice = _choose(params, labelled, power, cluster)
         params = choice.params
     params = params.replace({"model_dir": model_dir or params.model_dir})
     asked_length = params.train.total_steps
@@ -71,30 +78,59 @@ def resolve(
     if params.train.checkpoint.start_classes == "auto":
         found = {}
         if labelled and cluster.is_chief:
-            found = auto_settings.start_classes(params, start, labelled.train, trust)
+            found = starting_detector.start_classes(params, start, labelled.train, trust)
         params = params.replace({"train.checkpoint.start_classes": cluster.broadcast(found)})
     if cluster.size > 1:
         resuming.check_workers_agree(params, source.fingerprint, cluster)
 
     # 6. The lengths, which count in epochs of that data and in batches for those devices.
-    if resumed:
+    longest = None
+    if choice and asked_length == "auto":
+        longest = int(lengths.total(params.replace({"train.total_steps": choice.longest})))
+        params = _with_default_budget(
+            params, auto_recipe.default_minutes(power), longest, bool(resumed)
+        )
+    if resumed and asked_length == resumed.values["asked_length"]:
         params = _with_earlier_timing(params, resumed)
     if isinstance(steps := lengths.total(params), int):
         params = lengths.in_steps(params, steps)
     else:
         with lengths.trial_run(params, source, strategy, cluster, bool(resumed)) as trial:
-            params = lengths.fit_to_time(params, trial)
+            params = lengths.fit_to_time(params, trial, longest)
 
     if choice:
         log.info(choice.describe(params))
-    return Resolved(params, source, strategy, asked_length)
+    return Resolved(params, source, strategy, asked_length, choice.tree if choice else None)
+
+
+def _choose(params: Params, labelled: Splits, power: Power, cluster: Cluster) -> Choice:
+    """A rung of the ladder, or a published detector that already knows the objects."""
+    choice, asked, trial = auto_recipe.choose(params, labelled, power), params.asked or {}, None
+    if own := starting_detector.fine_tuned(asked, choice.params):
+        return own
+    hardware.claim_devices(params)
+    if cluster.is_chief:
+        trial = starting_detector.try_published(asked, choice.params, labelled.train)
+    if trial := cluster.broadcast(trial):
+        return starting_detector.with_trial(choice, asked, starting_detector.Trial(*trial))
+    return choice
+
+
+def _with_default_budget(params: Params, minutes: int, longest: int, is_resumed: bool) -> Params:
+    if not is_resumed:
+        ending = f"{longest / params.train.steps_per_epoch:.0f} epochs"
+        if params.eval.early_stopping.patience:
+            ending += f", or once {params.eval.keep_best[0].metric} stops improving"
+        budget = f"The budget is {minutes} minutes, and --minutes sets another."
+        log.info("%s The run ends sooner after %s.", budget, ending)
+    return params.replace({"train.total_steps": f"{minutes} minutes"})
 
 
 def _with_earlier_timing(params: Params, resumed: State) -> Params:
     """A run that resumes with the same minutes keeps the lengths that its trial found."""
-    earlier, asked = resumed.values["params"], lengths.total(params)
-    if isinstance(asked, int) or asked != resumed.values["asked_length"]:
+    if isinstance(lengths.total(params), int):
         return params
+    earlier = resumed.values["params"]
     kept = {"train.total_steps": earlier["train"]["total_steps"]}
     if section.parse_duration(params.eval.every).unit == "%":
         kept["eval.every"] = earlier["eval"]["every"]

@@ -15,6 +15,7 @@ from dataloader.labelled_images import LabelledImages, RandomCrops
 from detection import cli, settings
 from detection.data import provenance
 from detection.data.splits import Splits
+from detection.devices.hardware import Power
 from detection.inference import tiles
 from detection.training import auto_recipe, auto_settings
 from detection_fields import fields, skeletons
@@ -244,7 +245,8 @@ def test_auto_picks_the_task_from_the_labels(kept, overrides, recipe, drawn):
         [replace(x, objects=(*map(reduced, x.objects),)) for x in split.records]
     )
     asked = detection.load_params("auto", ["train.total_steps=0.01 minutes", *overrides])
-    assert auto_recipe.choose(asked, Splits(split, {"val": split}, []), 1).recipe == recipe
+    data = Splits(split, {"val": split}, [])
+    assert auto_recipe.choose(asked, data, Power(1)).recipe == recipe
 
 
 def test_a_recipe_may_extend_several_whose_common_base_applies_once():

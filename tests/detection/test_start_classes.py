@@ -9,8 +9,10 @@ import pytest
 
 import detection
 from dataloader import datasets
-from detection.training import auto_settings
-from detection_fields.records import Object, Record
+from detection.data.splits import Splits
+from detection.devices.hardware import Power
+from detection.training import auto_recipe, starting_detector
+from detection_fields.records import Object, Record, Split
 from modeling.variables import weights_of
 from modeling.weights import model_folder
 from tests.builders import ACCURATE, resolved, small
@@ -22,7 +24,76 @@ def test_an_objects_most_confident_match_votes_with_its_score():
     boxes = np.float32([[30, 30, 40, 40], [0, 0, 20, 9], [0, 0, 20, 10]])
     found = detection.Detections(boxes, np.float32([0.9, 0.8, 0.7]), [*"abc"], [1, 2, 3], (99, 99))
     record = Record(1, Path(), 99, 99, tuple(objects), Path())
-    assert auto_settings.mean_scores([record], [found]) == {"raccoon": {"b": pytest.approx(0.4)}}
+    assert starting_detector.mean_scores([record], [found]) == {
+        "raccoon": {"b": pytest.approx(0.4)}
+    }
+
+
+def test_a_detector_is_scored_by_the_classes_that_would_start_from_its_own():
+    """A sofa is its couch by name, a raccoon its cat by votes, and nothing fires on the fox."""
+    boxes = {"sofa": (0, 0, 10, 10), "raccoon": (20, 20, 30, 30), "fox": (40, 40, 50, 50)}
+    objects = tuple(Object(name, box) for name, box in boxes.items())
+    split = Split([Record(1, Path(), 99, 99, objects, Path())], {"sofa": 1, "raccoon": 2, "fox": 3})
+    seen, scores = np.float32([*boxes.values()][:2]), np.float32([0.9, 0.8])
+    found = detection.Detections(seen, scores, ["couch", "cat"], [1, 2], (99, 99))
+    per_class = starting_detector.ap_by_class(split, [found], ["couch", "cat"])
+    assert per_class == pytest.approx({"sofa": 1, "raccoon": 1, "fox": 0})
+
+
+def tried(split, *overrides):
+    params = detection.load_params("auto", overrides)
+    choice = auto_recipe.choose(params, Splits(split, {"val": split}, []), Power(1))
+    return starting_detector.try_published(params.asked, choice.params, split)
+
+
+@pytest.fixture
+def plain():
+    objects = (Object("fish", (100, 100, 200, 200)),)
+    return Split([Record(1, Path("1.jpg"), 480, 640, objects, Path())], {"fish": 1})
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_offline_auto_goes_on_without_a_detector_and_says_so(plain, offline, caplog):
+    assert tried(plain) is None
+    assert "auto goes on without D-FINE: " in caplog.text
+    assert "auto goes on without DETR: " in caplog.text
+    assert "HF_HUB_OFFLINE" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "type=retinanet",
+        "architecture.backbone=resnet",
+        "train.checkpoint.path=",
+        "retinanet_loss.box_loss_weight=2",
+        "train.frozen_variable_prefix=backbone/",
+        "input.tile=[256,256]",
+        "teacher.path=hf://facebook/detr-resnet-50",
+    ],
+)
+def test_settings_of_the_network_rule_a_published_detector_out(override, plain, offline, caplog):
+    assert tried(plain, override) is None
+    assert not caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_auto_starts_from_a_detector_only_where_it_knows_the_objects(shared):
+    formats = shared / "formats"
+    (known,) = datasets.read(formats / "gts/pascalvoc_format", formats / "images").splits.values()
+    names = {name: f"class {id_}" for name, id_ in known.category_ids.items()}
+    trial = tried(datasets.with_classes(known, names).sample(12))
+    assert trial.is_good
+    choice = starting_detector.with_trial(auto_recipe.Choice({}, "", []), {"seed": 3}, trial)
+    assert (choice.params.seed, choice.params.eval.at_start) == (3, True)
+    trial = tried(datasets.read(shared / "blood_cells").splits["train"])
+    assert (trial.is_good, trial.num_images) == (False, 8)
 
 
 @pytest.fixture
@@ -41,6 +112,18 @@ def restored(tmp_path):
         return model.network.class_head.bias.numpy().tolist()
 
     return restore
+
+
+def test_auto_fine_tunes_a_run_of_detr_as_detr_unless_told_otherwise(restored, plain, tmp_path):
+    def fine_tuned(*overrides):
+        params = detection.load_params("auto", [f"train.checkpoint.path={tmp_path}", *overrides])
+        choice = auto_recipe.choose(params, Splits(plain, {"val": plain}, []), Power(1))
+        return starting_detector.fine_tuned(params.asked, choice.params)
+
+    params = fine_tuned().params
+    assert (params.type, params.detr.num_queries, params.resnet.resnet_depth) == ("detr", 10, 10)
+    assert params.train.checkpoint.path == str(tmp_path)
+    assert fine_tuned("type=retinanet") is None
 
 
 def test_a_class_starts_from_the_mean_of_those_that_the_setting_names(restored):
