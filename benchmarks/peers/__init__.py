@@ -10,7 +10,7 @@ from typing import Any
 
 PACKAGES = [
     *("torch==2.14.1", "torchvision==0.29.1", "transformers==5.27.1", "timm", "jax"),
-    *("pycocotools", "safetensors", "huggingface_hub", "openvino", "py-spy"),
+    *("pycocotools", "safetensors", "huggingface_hub", "openvino", "py-spy", "ultralytics"),
 ]
 
 
