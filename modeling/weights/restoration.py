@@ -209,8 +209,12 @@ def _log_report(
     log.info(line)
     realigned = any(name.rpartition("/")[0] in class_layers for name in report.restored)
     if realigned and (old := weights.class_names) and old != (new := params.input.class_names):
-        kept = [name for name in new if name in old]
-        dropped, added = ([name for name in names if name not in kept] for names in (old, new))
+        known = data.with_synonyms({name: name for name in old})
+        kept, added = (
+            [name for name in new if name in known],
+            [name for name in new if name not in known],
+        )
+        dropped = [name for name in old if name not in map(known.get, kept)]
         lists = (some_of(names, 20) or "none" for names in (kept, dropped, added))
         log.info("Classes kept: %s; dropped: %s; new: %s", *lists)
 
