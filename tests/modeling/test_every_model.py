@@ -16,6 +16,7 @@ RECIPES = [
     "retinanet.yaml",
     "retinanet_dinov2.yaml",
     "retinanet_r50_coco.yaml",
+    "mobile.yaml",
     "mask_rcnn.yaml",
     "faster_rcnn.yaml",
     "mask_rcnn_r50_coco.yaml",
