@@ -53,7 +53,10 @@ def resize(image: np.ndarray, size: Sequence[int], antialias: bool = False) -> n
 
 
 def fit(
-    image: np.ndarray, size: tuple[int, int], padding: Sequence[float] | None
+    image: np.ndarray,
+    size: tuple[int, int],
+    padding: Sequence[float] | None,
+    antialias: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The image at exactly `size`, and its float32 scale along y and x.
 
@@ -65,5 +68,5 @@ def fit(
         return image, np.ones(2, np.float32)
     fitted = fitted_size(original, size, keep_aspect_ratio=padding is not None).astype(int)
     canvas = np.full((*size, image.shape[2]), padding or 0, image.dtype)
-    canvas[: fitted[0], : fitted[1]] = resize(image, fitted.tolist(), antialias=True)
+    canvas[: fitted[0], : fitted[1]] = resize(image, fitted.tolist(), antialias)
     return canvas, (fitted / original).astype(np.float32)

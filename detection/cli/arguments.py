@@ -136,7 +136,9 @@ def build_parser() -> argparse.ArgumentParser:
     meaning = "predict on tiles, by default as large as the training images or crops"
     optional_side: dict[str, Any] = {"nargs": "?", "type": int, "const": True, "default": None}
     predict.add_argument("--tile", metavar="SIDE", help=meaning, **optional_side)
-    export.add_argument("--format", required=True, choices=["saved_model", "litert", "onnx"])
+    export.add_argument(
+        "--format", required=True, choices=["saved_model", "litert", "mediapipe", "onnx"]
+    )
     export.add_argument("--out", required=True, metavar="PATH")
     precisions = ["float32", "float16", "int8"]
     export.add_argument(

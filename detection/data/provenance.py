@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from configs.data import Input
 from configs.errors import log
@@ -49,9 +50,16 @@ def content_fingerprint(split: Split, task: Task | None = None) -> str:
     return f"checksum {digest.hexdigest()[:8]}"
 
 
+class ProvenanceRecord(NamedTuple):
+    """The hidden file that stays beside an export, so that what is shipped tells of no image."""
+
+    name: str
+    text: str
+
+
 @dataclass(frozen=True)
 class Provenance:
-    """Checksums of the images of a model's run. Exports carry it, so it names no file."""
+    """Checksums of the images of a model's run. Models carry it, so it names no file."""
 
     train: Sequence[str] = ()  # with people's labels
     model_labelled: Sequence[str] = ()  # the other training images
@@ -60,6 +68,7 @@ class Provenance:
     scored: Sequence[str] = ()  # of every validation and test split
     held_out: Sequence[str] | None = None  # the tenth, each with a hash of its name
     is_whole: bool = False  # earlier releases listed at most 1,000 training images, or none
+    is_lost: bool = False  # an export has been moved away from its record
     # Where no images are listed, the held-out tenth is drawn again by these.
     data: str | None = None  # a hash of the data's path
     seed: int = 0
@@ -75,6 +84,22 @@ class Provenance:
     def as_dict(self) -> dict[str, Any]:
         blank = Provenance()
         return {key: value for key, value in vars(self).items() if value != getattr(blank, key)}
+
+    def as_record(self) -> ProvenanceRecord | None:
+        text = json.dumps(stored := self.as_dict())
+        return ProvenanceRecord(f".detection-images-{_hashed(text)}", text) if stored else None
+
+    @classmethod
+    def from_export(cls, path: Path, metadata: dict[str, Any]) -> Self:
+        """The files of earlier releases hold it themselves."""
+        if not metadata.get("provenance"):
+            return cls.from_dict(metadata.get("trained_on") or {})
+        record = path.resolve().with_name(metadata["provenance"])
+        return (
+            cls.from_dict(json.loads(record.read_bytes()))
+            if record.is_file()
+            else cls(is_lost=True)
+        )
 
     @classmethod
     def from_model(cls, model: ModelFolder) -> Self:
@@ -181,7 +206,7 @@ class Provenance:
 
     def with_training_split(self, train: Split) -> Self:
         """Where the list is not whole, the training split of the data at hand is used instead."""
-        if self.is_whole or not (self.data or self.train):
+        if self.is_whole or not (self.data or self.train or self.is_lost):
             return self
         known = Provenance.from_run(train.records, (), ())
         return replace(self, inherited=known.trained_on, sources=known.sources)

@@ -284,6 +284,12 @@ def to_score(data: DataSet, path: str, name: str | None, models: Sequence[Proven
     present = [key for key, split in data.splits.items() if split.records]
     split = for_evaluation(data, path, None if name == "train" and name not in present else name)
     chosen = next(key for key in data.splits if data.splits[key] is split)
+    if chosen == "train" and not name and any(model.is_lost for model in models):
+        raise InputError(
+            f"{path} has no validation split, and an export does not tell which images it has "
+            "trained on, except in the folder that it was written to. Score it there, or give "
+            "--split train to score every image."
+        )
     model_labelled, seen = split.model_labelled_rows(), set[int]()
     for model in models if name != "train" else ():
         if chosen != "train" and "train" in present:

@@ -13,10 +13,10 @@ from pydantic_core import to_json
 
 from configs.data import CONVENTIONS, Data, Place, Places, listed
 from configs.errors import ExportError, InputError, log
-from configs.task import BUILT_IN_FIELDS
+from configs.task import BUILT_IN_FIELDS, Task
 from dataloader import demo
 from detection import terminal
-from detection.exporting import verification
+from detection.exporting import tflite_metadata, verification
 from detection.exporting.formats import FORMATS, Content
 from detection.inference import loading
 from detection.inference.exported import Exported, Signature, import_onnx_extra
@@ -56,6 +56,8 @@ def export(
     writer = Writer("export", overwrite, [model, *listed(data or ())])
     _claim(writer, out, format)
     stored = published.require(model)
+    if format == "mediapipe":
+        _check_for_mediapipe(stored, {"--no_nms": no_nms, "--batch": batch > 1})
     _check_tiles(stored.settings().get("input", {}).get("tile"), input_size, per_tile)
     for package in FORMATS[format].extras:
         import_onnx_extra(package)
@@ -67,9 +69,16 @@ def export(
 
         from detection.inference import predictor
 
-        trained_on = loading.training_of(model).provenance.as_dict()
+        record = loading.training_of(model).provenance.as_record()
         conversion = _Conversion(
-            format, precision, input_size, batch, no_nms, samples, drawn_size, trained_on
+            format,
+            precision,
+            input_size,
+            batch,
+            no_nms,
+            samples,
+            drawn_size,
+            record.name if record else None,
         )
         with tf.device("CPU"):  # a GPU is to change neither the file nor its check
             loaded = predictor.load(model, trust, precision="float32", size=sides, nms_iou=nms_iou)
@@ -79,6 +88,12 @@ def export(
                     candidates = _without_threshold(loaded)
                     verdicts = conversion.write_and_compare(candidates, Path(scratch, "candidates"))
                 _require_agreement(verdicts, verification.TOLERANCES[precision], format)
+                if format == "mediapipe" and not drawn_size:
+                    verification.check_stretching(loaded, Exported(partial, format), samples)
+    if record:
+        writer.claim(out.with_name(record.name), "--out")
+        with writer.writing(out.with_name(record.name)) as partial:
+            partial.write_text(record.text)
     log.info("Wrote %s. Its usual threshold is %g.", out, loaded.min_score)
     return out
 
@@ -94,24 +109,35 @@ class _Conversion:
     no_nms: bool
     samples: verification.Samples
     drawn_size: tuple[int, int] | None  # what drawn samples are resized to
-    trained_on: dict[str, Any]  # the model's provenance
+    provenance: str | None  # the name of the file beside it that lists the run's images
 
     def write_and_compare(self, model: "Predictor", path: Path) -> list[bool]:
         """Writes the file and runs it. Returns whether each detection agrees with the model's."""
-        from detection.exporting.graph import Graph, exported_ids, signature_for
+        from detection.exporting.graph import (
+            Graph,
+            exported_ids,
+            mediapipe_signature,
+            signature_for,
+        )
 
         signature = signature_for(model, self.input_size, self.batch, self.no_nms)
+        if self.format == "mediapipe":
+            _require_boxes_alone(model.task)  # an older model's manifest lists only its boxes
+            signature = mediapipe_signature(model, self.input_size)
         log.info("Converting to %s in %s.", self.format, self.precision)
         metadata = self._metadata(model, exported_ids(model), signature)
         graph = Graph(model, signature)
         graph.detect.get_concrete_function()  # so that the model's faults are not the converter's
-        calibration = verification.calibration_images(self.samples, _TO_CALIBRATE, model)
+        calibration = verification.calibration_images(self.samples.images, _TO_CALIBRATE, model)
         batches = (np.stack([signature.fit(image)[0]] * self.batch) for image in calibration)
         images = list(
-            verification.check_images(self.samples, _TO_COMPARE, model, signature, self.drawn_size)
+            verification.check_images(
+                self.samples.images, _TO_COMPARE, model, signature, self.drawn_size
+            )
         )
         with _converting(self.format):
-            FORMATS[self.format].write(Content(graph, metadata, self.precision, batches), path)
+            content = Content(graph, model, signature, metadata, self.precision, batches)
+            FORMATS[self.format].write(content, path)
             exported = Exported(path, self.format, trust=True)
             tolerance = verification.TOLERANCES[self.precision]
             return verification.compare_detectors(model, exported, images, tolerance)
@@ -134,8 +160,9 @@ class _Conversion:
             "pixels": model.pixel_format and asdict(model.pixel_format),
             **{name: name in model.task.fields for name in BUILT_IN_FIELDS[1:]},
             "signature": signature,
-            "settings": {"architecture.precision": self.precision} | postprocess,
-            "trained_on": self.trained_on,
+            "settings": {"format": self.format, "architecture.precision": self.precision}
+            | postprocess,
+            "provenance": self.provenance,
         }
         return to_json(metadata, indent=2).decode()
 
@@ -146,7 +173,8 @@ def _samples(
     """Real images if there are any. Otherwise drawn ones, and the size of the real ones."""
     settings = stored.settings()
     trained_on = Data(**settings.get("data", {}))
-    if samples := verification.find_samples(data, trained_on, stored.path, precision):
+    samples = verification.find_samples(data, trained_on, stored.path, precision)
+    if samples.images:
         return samples, None
     if settings.get("input", {}).get("pixel_type"):
         raise InputError("The export is checked on images like yours. Name some with --data.")
@@ -166,6 +194,29 @@ def _without_threshold(model: "Predictor") -> "Predictor":
     )
     copy.use_manifest(model.manifest)
     return copy
+
+
+def _check_for_mediapipe(stored: ModelFolder, flags: dict[str, bool]) -> None:
+    _require_boxes_alone(stored.manifest.task)
+    given = stored.settings().get("input", {})
+    if isinstance(given.get("tile"), list):
+        advice = "Give --format litert --per_tile, or train with mobile.yaml"
+        raise InputError(f"The model predicts on tiles, and MediaPipe cuts none. {advice}.")
+    if given.get("pixel_type"):
+        fault = "MediaPipe takes only 8-bit RGB images, and the model is trained on other pixels"
+        raise InputError(f"{fault}. Give --format litert.")
+    for flag in filter(flags.get, flags):
+        fault = "MediaPipe gives a file one image, and expects its final detections"
+        raise InputError(f"{fault}. Leave {flag} out, or give --format litert.")
+    if not tflite_metadata.load_schema():
+        fault = "The file's metadata needs the schema in the mediapipe package"
+        raise InputError(f"{fault}. Run: {tflite_metadata.INSTALL}")
+
+
+def _require_boxes_alone(task: Task | None) -> None:
+    if task and task.fields[1:]:
+        fault = f"MediaPipe's detector gives only boxes, and the model has {task.fields[1]} too"
+        raise InputError(f"{fault}. Give --format litert, which keeps them.")
 
 
 def _check_tiles(tile: object, input_size: Sequence[int] | None, per_tile: bool) -> None:

@@ -1,8 +1,6 @@
-"""Writes a graph as a SavedModel, a LiteRT file or an ONNX file.
+"""Writes a graph as a SavedModel, as a LiteRT file, plain or for MediaPipe, or as an ONNX file.
 
-The converters are imported late, so that a bad request fails before they have loaded. In int8 only
-convolutions and dense layers are quantised: the converters' own int8 modes would round the boxes'
-arithmetic to 256 steps too.
+The converters are imported late, so that a bad request fails before they have loaded.
 """
 
 import logging
@@ -14,17 +12,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from detection.inference.exported import METADATA, import_onnx_extra, silenced
+from configs.errors import log
+from detection.exporting import tflite_metadata
+from detection.inference.exported import METADATA, Signature, import_onnx_extra, silenced
 
 if TYPE_CHECKING:
     from detection.exporting.graph import Graph
+    from detection.inference.predictor import Predictor
 
-_QUANTIZED_IN_LITERT = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MAX_POOL_2D"}
-_QUANTIZED_IN_ONNX = {"Conv", "Gemm", "MatMul"}
+_QUANTIZED_IN_ONNX = {"Conv", "Gemm", "MatMul"}  # and not the boxes' arithmetic
 
 
 class Content(NamedTuple):
     graph: "Graph"
+    predictor: "Predictor"
+    signature: Signature
     metadata: str  # the text of `classes.json`
     precision: str
     calibration: Iterable[np.ndarray]  # batches of images, which give each layer's range in int8
@@ -51,71 +53,33 @@ def _write_saved_model(content: Content, path: Path) -> None:
 def _write_litert(content: Content, path: Path) -> None:
     import tensorflow as tf
 
+    from detection.exporting import litert
+
     with tempfile.TemporaryDirectory() as saved, silenced():
         _write_saved_model(content, Path(saved))
         converter = tf.lite.TFLiteConverter.from_saved_model(saved)  # built-in operators only
         if content.precision == "float16":
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
             converter.target_spec.supported_types = [tf.float16]
-        model = converter.convert()
+        converted = converter.convert()
         if content.precision == "int8":
-            model = _quantize_litert(model, content.calibration)
-    path.write_bytes(_replace_input_cast(model))
+            converted = litert.quantized(converted, content.calibration)
+    model, predictor, signature = litert.parsed(converted), content.predictor, content.signature
+    if signature.mediapipe and len(model.subgraphs) > 1:
+        raise ValueError("its graph has loops or branches, which only --format litert takes.")
+    litert.remove_input_cast(model)
+    outputs = litert.name_ends(model, predictor.params.input.size)
+    if schema := tflite_metadata.load_schema():
+        tflite_metadata.attach(model, outputs, predictor.pixel_format is None, schema)
+    else:
+        log.info("To add TFLite Model Metadata to the file, run: %s", tflite_metadata.INSTALL)
+    path.write_bytes(litert.serialized(model))
     with zipfile.ZipFile(path, "a") as archive:  # where LiteRT's own tools keep label files
         archive.writestr(METADATA, content.metadata)
-
-
-def _quantize_litert(model: bytes, batches: Iterable[np.ndarray]) -> bytes:
-    from tensorflow.lite.python import convert, schema_py_generated as schema
-    from tensorflow.lite.python.optimize import calibrator
-
-    calibrated = calibrator.Calibrator(model).calibrate(lambda: ([batch] for batch in batches))
-    operators = {name for name in vars(schema.BuiltinOperator) if name.isupper()}
-    in_floats = sorted(operators - _QUANTIZED_IN_LITERT)
-    return convert.mlir_quantize(_drop_float_ranges(calibrated), denylisted_ops=in_floats)
-
-
-def _drop_float_ranges(calibrated: bytes) -> bytes:
-    """Keeps the calibrated ranges of only the quantised layers' tensors.
-
-    The quantiser rounds and clamps every tensor that has a range, even between operators that stay
-    in floats. An image's size would then be at most that of the calibration images.
-    """
-    from tensorflow.lite.tools import flatbuffer_utils
-
-    model = flatbuffer_utils.convert_bytearray_to_object(calibrated)
-    for graph in model.subgraphs:
-        quantized = set()
-        for operator in graph.operators:
-            if flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex) in _QUANTIZED_IN_LITERT:
-                quantized |= {*operator.inputs, *operator.outputs}
-        for index, tensor in enumerate(graph.tensors):
-            if index not in quantized:
-                tensor.quantization = None
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
-
-
-def _replace_input_cast(content: bytes) -> bytes:
-    """XNNPACK has no cast, so that of static uint8 pixels becomes a dequantisation by 1."""
-    from tensorflow.lite.python import schema_py_generated as schema
-    from tensorflow.lite.tools import flatbuffer_utils
-
-    model = flatbuffer_utils.convert_bytearray_to_object(content)
-    graph = model.subgraphs[0]
-    (index,), pixels = graph.inputs, graph.tensors[graph.inputs[0]]
-    readers = [operator for operator in graph.operators if index in operator.inputs]
-    names = [flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex) for operator in readers]
-    is_static_uint8 = pixels.type == schema.TensorType.UINT8 and pixels.shapeSignature is None
-    if names != ["CAST"] or not is_static_uint8:
-        return content
-    pixels.quantization = schema.QuantizationParametersT()
-    pixels.quantization.scale, pixels.quantization.zeroPoint = np.ones(1, "f4"), np.zeros(1, "i8")
-    code = schema.OperatorCodeT()
-    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.DEQUANTIZE
-    readers[0].opcodeIndex = len(model.operatorCodes)
-    readers[0].builtinOptions, readers[0].builtinOptionsType = None, schema.BuiltinOptions.NONE
-    model.operatorCodes.append(code)
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+        if signature.mediapipe:
+            archive.writestr(
+                tflite_metadata.LABELS, tflite_metadata.label_file(predictor.class_names)
+            )
 
 
 def _write_onnx(content: Content, path: Path) -> None:
@@ -174,5 +138,6 @@ def _write_quantized_onnx(model: Any, batches: Iterable[np.ndarray], path: Path)
 FORMATS = {
     "saved_model": Format(_write_saved_model, ("float32",)),
     "litert": Format(_write_litert, ("float32", "float16", "int8")),
+    "mediapipe": Format(_write_litert, ("float32", "float16", "int8")),
     "onnx": Format(_write_onnx, ("float32", "int8"), extras=("onnxruntime", "tf2onnx")),
 }

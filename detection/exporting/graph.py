@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from configs.data import PixelFormat
 from configs.errors import InputError, log
-from dataloader import pixels, resize
+from dataloader import host_resize, pixels, resize
 from detection.inference.exported import Signature
 from detection.inference.predictor import Predictor
 from detection_fields import fields
@@ -38,12 +39,20 @@ def signature_for(
     )
 
 
+def mediapipe_signature(model: Predictor, size: Sequence[int] | None) -> Signature:
+    """By default the file takes the model's usual image, at the scale that the network sees."""
+    usual = np.array(model.manifest.image_size or model.params.input.size, np.float32)
+    height, width = size or host_resize.size_in_input(usual, model.params.input)
+    return Signature(size=(int(height), int(width)), mediapipe=True)
+
+
 class Graph(tf.Module):
     def __init__(self, predictor: Predictor, signature: Signature) -> None:
         super().__init__()
         # The variables alone: given the network, SavedModel would trace each layer by itself.
         self.weights = list(predictor.model.network.variables)
         outputs = _scored_boxes if signature.nms else _detections
+        outputs = _for_mediapipe if signature.mediapipe else outputs
 
         def detect(images: tf.Tensor) -> Tensors:
             settings, scaled = predictor.params.input, _for_network(images, predictor.pixel_format)
@@ -67,6 +76,17 @@ def _detections(predictor: Predictor, inputs: Tensors, size: tf.Tensor) -> Tenso
     for field in fields.for_task(fields.predicted(predictor.task, found)):
         outputs[field.name] = field.map_back(found[field.name], inputs["scale"][0], size, tf)
     return outputs | {"classes": tf.gather(tf.constant(ids), found["classes"])}
+
+
+def _for_mediapipe(predictor: Predictor, inputs: Tensors, size: tf.Tensor) -> Tensors:
+    found = predictor.detections_of(inputs)
+    fractions = found["boxes"] / tf.tile(inputs["image_size"][0], [2])
+    return {
+        "location": tf.clip_by_value(fractions, 0, 1),
+        "category": tf.nn.relu(tf.cast(found["classes"], tf.float32) - 1),
+        "score": found["scores"],
+        "count": tf.cast(found["num_detections"], tf.float32),
+    }
 
 
 def _scored_boxes(predictor: Predictor, inputs: Tensors, size: tf.Tensor) -> Tensors:

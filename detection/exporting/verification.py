@@ -6,23 +6,31 @@ The images that int8 is calibrated on come from the same samples.
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
 
 from configs.data import Data, Places, listed
-from configs.errors import InputError, log
+from configs.errors import ExportError, InputError, log
 from dataloader import datasets, images
 from dataloader.reading.folder import Options, files_under
 from detection.inference.detector import Detector
-from detection.inference.exported import Signature
+from detection.inference.exported import Exported, Signature
 from detection_fields import fields, matching
 from detection_fields.boxes import iou
 from detection_fields.detections import Detections
-from detection_fields.records import DataSet, Record
+from detection_fields.records import DataSet, Record, Split
 
-Samples = Sequence[Record | Path]
+if TYPE_CHECKING:
+    from detection.inference.predictor import Predictor
+
+Images = Sequence[Record | Path]
+
+
+class Samples(NamedTuple):
+    images: Images  # to calibrate and to compare on
+    labelled: Split | None = None  # to score on; validation images, if there are any
 
 
 class Tolerance(NamedTuple):
@@ -37,6 +45,7 @@ TOLERANCES = {
     "int8": Tolerance(0.6, 0.15, 0.9),
 }
 _ALWAYS_COMPARED = 3  # detections of each image, even if they are not confident
+_TO_SCORE, _MOST_LOST_AP = 100, 0.02  # images, and what another way of resizing them may cost
 
 
 def compare_detectors(
@@ -67,6 +76,30 @@ def compare_detections(
     return verdicts
 
 
+def check_stretching(model: "Predictor", file: Exported, samples: Samples) -> None:
+    """Refuses a file that detects worse than its model, once MediaPipe has resized the images."""
+    if not (model.params.input.keep_aspect_ratio or model.params.input.antialias):
+        return
+    if samples.labelled and samples.labelled.class_counts().keys() & model.renames.keys():
+        split = samples.labelled.sample(_TO_SCORE)
+        ours, theirs = (each.evaluate(split).metrics["AP"] or 0 for each in (model, file))
+        figures = f"AP goes from {ours:.3f} to {theirs:.3f} on {len(split.records)} labelled images"
+        is_harmless = ours - theirs <= _MOST_LOST_AP
+    else:
+        tolerance = TOLERANCES["int8"]
+        pixels = (pixels for _, pixels in _read_evenly(samples.images, _TO_SCORE // 4, model))
+        verdicts = compare_detectors(model, file, pixels, tolerance)
+        figures = f"{sum(verdicts)} of {len(verdicts)} detections stay the same"
+        is_harmless = sum(verdicts) >= tolerance.share * len(verdicts)
+    finding = (
+        f"MediaPipe resizes images in another way than the model is trained for, and {figures}"
+    )
+    if not is_harmless:
+        advice = "Train with mobile.yaml or input.keep_aspect_ratio=false, or give --format litert"
+        raise ExportError(f"{finding}. Nothing was written. {advice}.")
+    log.info("%s.", finding)
+
+
 def _within_tolerance(ours: Detections, theirs: Detections, tolerance: Tolerance) -> np.ndarray:
     close = np.abs(ours.scores[:, None] - theirs.scores) <= tolerance.score
     close &= matching.same_class(ours.labels, theirs.labels)
@@ -79,35 +112,37 @@ def find_samples(given: Places | None, trained_on: Data, model: Path, precision:
     """Images from the data given, or else from the model's own training data if that is at hand."""
     if given:
         places = (Path(path).expanduser() for path in listed(given))
-        return [image for place in places for image in samples_in(place, must_exist=True)]
+        found = [samples_in(place, must_exist=True) for place in places]
+        return Samples([image for each in found for image in each.images], found[0].labelled)
     if at_hand := [*filter(os.path.exists, trained_on.paths)]:
         options = Options.from_settings(trained_on)
         data = datasets.read(at_hand, trained_on.images, trained_on.format, options)
-        return _training_records(data)
-    if found := samples_in(model.parent / "demo_data" / "train"):
-        return found
+        return _of_data_set(data)
+    if (drawn := samples_in(model.parent / "demo_data" / "train")).images:
+        return drawn
     if precision == "int8":
         raise InputError("int8 is calibrated on images like yours. Name some with --data.")
-    return []
+    return Samples([])
 
 
 def samples_in(path: Path, must_exist: bool = False) -> Samples:
     """The training images of a data set, or the images of a folder with no labels."""
     try:
-        return _training_records(datasets.read(path))
+        return _of_data_set(datasets.read(path))
     except InputError:
         everything = [path] if path.is_file() else files_under(path)
         found = [file for file in everything if file.suffix.lower() in images.SUFFIXES]
         if must_exist and not found:
             raise
-        return found
+        return Samples(found)
 
 
-def _training_records(data: DataSet) -> Sequence[Record]:
-    return (data.splits.get("train") or next(iter(data.splits.values()))).records
+def _of_data_set(data: DataSet) -> Samples:
+    train = data.splits.get("train") or next(iter(data.splits.values()))
+    return Samples(train.records, data.splits.get("val", train))
 
 
-def calibration_images(samples: Samples, count: int, model: Detector) -> Iterator[np.ndarray]:
+def calibration_images(samples: Images, count: int, model: Detector) -> Iterator[np.ndarray]:
     """Images as the exported file takes them. For a model of tiles, each is one tile."""
     for sample, pixels in _read_evenly(samples, count, model):
         if model.tile_size:
@@ -120,7 +155,7 @@ def calibration_images(samples: Samples, count: int, model: Detector) -> Iterato
 
 
 def check_images(
-    samples: Samples,
+    samples: Images,
     count: int,
     model: Detector,
     signature: Signature,
@@ -141,7 +176,7 @@ def check_images(
 
 
 def _read_evenly(
-    samples: Samples, count: int, model: Detector
+    samples: Images, count: int, model: Detector
 ) -> Iterator[tuple[Record | Path, np.ndarray]]:
     rows, faults = np.unique(np.linspace(0, len(samples) - 1, count).astype(int)), []
     for index in rows:

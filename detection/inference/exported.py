@@ -49,10 +49,15 @@ class Signature:
     size: tuple[int, int] | None = None  # the only height and width that it takes
     padding: tuple[float, ...] | None = None  # by band, around a smaller image; None stretches
     nms: Postprocess | None = None  # the settings for the NMS that it leaves to its caller
+    mediapipe: bool = (
+        False  # it has that library's outputs, and is resized for without antialiasing
+    )
 
     def fit(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The image at the size that the file takes, and its scale along y and x."""
-        return host_resize.fit(image, self.size or image.shape[:2], self.padding)
+        return host_resize.fit(
+            image, self.size or image.shape[:2], self.padding, not self.mediapipe
+        )
 
 
 class Exported(Detector):
@@ -100,6 +105,8 @@ class Exported(Detector):
                 outputs = {key: values[row] for key, values in results.items()}
                 if self._nms:
                     yield host_nms(outputs["boxes"], outputs["scores"], self._nms)
+                elif self.signature.mediapipe:
+                    yield _from_mediapipe(outputs, images[row].shape[:2])
                 else:
                     classes = np.array([numbers.get(id_, 0) for id_ in outputs["classes"]])
                     yield outputs | {"classes": classes}
@@ -116,6 +123,15 @@ class Exported(Detector):
             outputs[field.name] = field.map_back(values, scale, size, np)
         on_padding = (outputs["boxes"][:, 2:] <= outputs["boxes"][:, :2]).any(axis=1)
         return outputs | {"scores": np.where(on_padding, -1, outputs["scores"])}
+
+
+def _from_mediapipe(outputs: Arrays, size: Sequence[int]) -> Arrays:
+    return {
+        "boxes": (outputs["location"] * np.tile(size, 2).astype(np.float32))[:, [1, 0, 3, 2]],
+        "scores": outputs["score"],
+        "classes": outputs["category"].astype(int) + 1,
+        "num_detections": outputs["count"].astype(int),
+    }
 
 
 def host_nms(boxes: np.ndarray, scores: np.ndarray, settings: Postprocess) -> Arrays:
@@ -217,7 +233,12 @@ class _Onnx(Runtime):
         return dict(zip(names, self._session.run(names, {"images": images}), strict=True))
 
 
-RUNTIMES: dict[str, type[Runtime]] = {"saved_model": _SavedModel, "litert": _LiteRT, "onnx": _Onnx}
+RUNTIMES: dict[str, type[Runtime]] = {
+    "saved_model": _SavedModel,
+    "litert": _LiteRT,
+    "mediapipe": _LiteRT,
+    "onnx": _Onnx,
+}
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:

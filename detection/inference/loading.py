@@ -114,7 +114,7 @@ def training_of(path: Place) -> Training:
     if isinstance(stored, ExportFile):
         with exported.reading(stored.path):
             recorded = exported.RUNTIMES[stored.format].read_metadata(stored.path)
-            provenance, inputs = Provenance.from_dict(recorded["trained_on"]), recorded
+            provenance, inputs = Provenance.from_export(stored.path, recorded), recorded
     else:
         recorded = stored.settings()
         provenance, inputs = Provenance.from_model(stored), recorded.get("input", {})

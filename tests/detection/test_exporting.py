@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 import detection
@@ -17,7 +18,7 @@ from configs.data import Input
 from configs.network import Postprocess
 from dataloader import resize
 from detection import cli
-from detection.exporting import formats, graph, verification
+from detection.exporting import graph, litert, tflite_metadata, verification
 from detection.inference import exported
 from detection.inference.exported import Exported
 from detection_fields.boxes import iou
@@ -90,6 +91,37 @@ def test_an_export_has_the_promised_signature_and_the_models_ap(
 
 
 @pytest.mark.slow
+def test_a_litert_file_names_and_describes_its_input_and_outputs(accurate, export):
+    path = export(accurate, "litert", "float16")
+    (images,), outputs = (
+        Interpreter(str(path)).get_input_details(),
+        ["boxes", "scores", "classes", "num_detections"],
+    )
+    assert (images["name"], images["shape"].tolist()) == ("images", [1, 64, 80, 3])
+    assert images["shape_signature"].tolist() == [1, -1, -1, 3]
+    assert [output["name"] for output in Interpreter(str(path)).get_output_details()] == outputs
+    model = litert.parsed(path.read_bytes())
+    (entry,) = (entry for entry in model.metadata if entry.name == b"TFLITE_METADATA")
+    content = model.buffers[entry.buffer].data.tobytes()
+    graph = tflite_metadata.load_schema().ModelMetadata.GetRootAs(content).SubgraphMetadata(0)
+    assert [graph.OutputTensorMetadata(k).Name().decode() for k in range(4)] == outputs
+
+
+@pytest.mark.slow
+def test_an_export_that_has_left_its_record_is_not_scored_on_what_may_be_training_images(
+    accurate, export, tmp_path
+):
+    path, data = export(accurate, "onnx", "float32"), Path(accurate.params.data.path)
+    train = data / "annotations/instances_train.json"
+    with pytest.raises(detection.InputError, match="is a training image of a model"):
+        detection.evaluate(path, train)
+    moved = shutil.copy(path, tmp_path)
+    with pytest.raises(detection.InputError, match="does not tell which images"):
+        detection.evaluate(moved, train)
+    assert detection.evaluate(moved, data)["AP"] == pytest.approx(accurate.metrics["AP"], abs=1e-3)
+
+
+@pytest.mark.slow
 def test_int8_is_not_held_to_the_size_of_the_images_it_was_calibrated_on(accurate, export, shapes):
     path = export(accurate, "litert", "int8")
     larger = [
@@ -106,7 +138,7 @@ def test_int8_is_not_held_to_the_size_of_the_images_it_was_calibrated_on(accurat
 
 @pytest.mark.slow
 def test_the_check_catches_a_file_that_is_right_at_one_size_only(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "_drop_float_ranges", lambda ranges: ranges)
+    monkeypatch.setattr(litert, "_integer_operators", lambda _, graph: graph.operators)
     with pytest.raises(detection.ExportError, match="detects other things"):
         detection.export(trained.model_dir, "litert", tmp_path / "file", precision="int8")
 
