@@ -17,6 +17,11 @@ from dataloader import datasets
 
 ROOT = Path(__file__).parents[1]
 
+QUIET_CHROMIUM = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
+
 NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl"]
 NAMES += ["ARmax1", "ARmax10", "ARmax100", "ARs", "ARm", "ARl"]
 

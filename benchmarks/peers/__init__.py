@@ -29,6 +29,13 @@ def run(script: str, *arguments: object, **options: object) -> dict[str, Any]:
     return measured([python(), Path(__file__).with_name(script), *arguments], **options)
 
 
+def in_mediapipe(model: Path, images: list[Path]) -> dict[str, Any]:
+    """The detections of MediaPipe's `ObjectDetector`, by image, from a process with no network."""
+    script = Path(__file__).with_name("mediapipe_detections.py")
+    isolated = ["unshare", "--map-root-user", "--net", sys.executable, script]
+    return dict(measured([*isolated, model, *images])["found"])
+
+
 def measured(line: list[Any], **options: object) -> dict[str, Any]:
     """The JSON object that a program prints last, with its peak memory as `gigabytes`."""
     for name, value in options.items():

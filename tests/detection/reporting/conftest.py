@@ -5,10 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
+from tests.builders import QUIET_CHROMIUM
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +13,7 @@ def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET_CHROMIUM)
 
 
 @pytest.fixture
