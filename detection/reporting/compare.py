@@ -1,4 +1,4 @@
-"""`detection.compare`: models and exports on the same images, each compared with the first.
+"""`detection.compare`: models and exports on the same images, each compared with the others.
 
 Both are scored on the same resamplings of the images (a paired bootstrap). What makes an image
 hard for both then cancels, so the interval is far narrower than either model's own.
@@ -17,7 +17,7 @@ import numpy as np
 from configs.data import Place, Places, listed
 from configs.errors import InputError, log, some_of
 from dataloader.formats import coco
-from dataloader.images import pixels_of, read_for_display
+from dataloader.images import pixels_of
 from detection import terminal
 from detection.data import splits
 from detection.inference import loading
@@ -28,7 +28,6 @@ from detection.storage import files
 from detection.storage.writer import Writer, local_path
 from detection_fields import fields, matching
 from detection_fields.boxes import iou
-from detection_fields.detections import Detections, draw
 from detection_fields.records import Split
 from modeling.metrics.analysis import Analysis, mean_of_known
 from modeling.weights import published
@@ -37,7 +36,9 @@ _RESAMPLINGS, _AT_ONCE = 500, 25
 _MIN_IMAGES = 5  # that hold an object; resampling fewer gives an interval that is too narrow
 _SAME_WITHIN = 5e-4  # which the printed figures round to nothing
 _TIMED_IMAGES = 10
-_SHOWN, _SIDE = 12, 420  # images on the page, and their longer side in pixels
+_SHOWN = 12  # images on the page
+
+Pair = tuple[int, int]  # the places of an earlier and a later model
 
 Table = list[list[str]]  # the first row has the headings
 
@@ -50,7 +51,7 @@ class _Evaluated(NamedTuple):
 
 
 def compare(
-    models: Sequence[Place],
+    models: Sequence[loading.AnyModel],
     data: Places,
     *,
     split: str | None = None,
@@ -62,10 +63,11 @@ def compare(
 ) -> dict[str, Any]:
     """Returns what `detection compare --json` prints, and takes that command's flags."""
     terminal.show_messages()
-    names, page = listed(models), local_path(out, "--out") if out else None
+    models = models if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]
+    names, page = [*map(loading.name_of, models)], local_path(out, "--out") if out else None
     if len(names) < 2:
         raise InputError("Give two models or more. `detection eval` scores one alone.")
-    trainings = [loading.training_of(name) for name in names]
+    trainings = [loading.training_of(model) for model in models]
     flags = {"images": images and os.fspath(images), "format": format}
     opened = splits.open_data(data, trainings[0].conventions.replace(flags))
     inputs = itertools.chain[Place](names, listed(data), splits.files_of(opened))
@@ -73,7 +75,7 @@ def compare(
     if page:
         writer.claim(page, "--out")
 
-    detectors = [loading.load(name, trust) for name in names]
+    detectors = [loading.load(model, trust) for model in models]
     if len({detector.crowds_as_objects for detector in detectors}) > 1:
         log.warning("The models differ in input.crowds_as_objects. All follow the first's.")
     for detector in detectors:
@@ -86,27 +88,31 @@ def compare(
     for name, detector, seconds in zip(
         names, detectors, _latencies(detectors, scored), strict=True
     ):
-        evaluation = detector.evaluate(scored)
+        evaluation = detector.evaluate_split(scored)
         if evaluation.predictions is None or "per_class" not in evaluation.metrics:
             raise InputError(f"{name} has no CocoEvaluator, so its AP cannot be compared.")
         truth = detector.in_our_classes(scored, quietly=True)
         evaluated.append(_Evaluated(detector, evaluation.metrics, truth, evaluation.predictions))
         costs = {"seconds_per_image": seconds, "bytes": _size(name)}
         entries.append({"model": name} | evaluation.metrics | costs)
-    differences = zip(names[1:], _differences(evaluated, classes), strict=True)
+    pairs = [
+        {"model": names[later], "against": names[first]} | difference
+        for (first, later), difference in _differences(evaluated, classes).items()
+    ]
     compared = {
         "images": len(scored.records),
         "models": entries,
-        "differences": [{"model": name} | difference for name, difference in differences],
-        "settings": _differing_settings([loading.settings_of(name, trust) for name in names]),
+        "differences": pairs[: len(names) - 1],
+        "other_differences": pairs[len(names) - 1 :],
+        "settings": _differing_settings([loading.settings_of(model, trust) for model in models]),
     }
     if page:
         html = pages.render(
             "compared.html",
-            rows=_greatest_disagreements(evaluated, classes),
+            pictures=_greatest_disagreements(evaluated, classes, _letters(compared)),
             data=splits.named(data),
+            verdict=_verdict(compared),
             tables=_tables(compared),
-            letters=_letters(compared),
         )
         with writer.writing(page) as partial:
             partial.write_text(html, "utf-8", errors="replace")
@@ -157,9 +163,9 @@ def _differing_settings(models: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return differing
 
 
-def _differences(models: list[_Evaluated], classes: list[str]) -> list[dict[str, Any]]:
+def _differences(models: list[_Evaluated], classes: list[str]) -> dict[Pair, dict[str, Any]]:
     """Those of the boxes, and under names like `mask_AP` those of the fields that all predict."""
-    differences: list[dict[str, Any]] = [{} for _ in models[1:]]
+    differences: dict[Pair, dict[str, Any]] = {pair: {} for pair in _pairs(models)}
     task = models[0].detector.task
     for key in task.fields:
         metric = f"{fields.find(key, task).metric_prefix}AP"
@@ -167,12 +173,17 @@ def _differences(models: list[_Evaluated], classes: list[str]) -> list[dict[str,
             metric in model.metrics and key in model.detector.task.fields for model in models
         ):
             continue
-        first, *others = (_Bootstrap(model, key) for model in models)
-        for difference, later in zip(differences, others, strict=True):
+        bootstraps = [_Bootstrap(model, key) for model in models]
+        for pair, difference in differences.items():
+            first, later = (bootstraps[place] for place in pair)
             per_class = {name: _ap_difference(first, later, [name]) for name in classes}
             overall = _ap_difference(first, later, classes) | {"per_class": per_class}
             difference |= overall if key == "boxes" else {metric: overall}
     return differences
+
+
+def _pairs(models: Sequence[object]) -> list[Pair]:
+    return list(itertools.combinations(range(len(models)), 2))
 
 
 class _Bootstrap:
@@ -210,32 +221,23 @@ def _ap_difference(first: _Bootstrap, later: _Bootstrap, classes: Sequence[str])
     return {"AP": whole, "low": low, "high": high, "verdict": verdict}
 
 
-class _Disagreement(NamedTuple):
-    name: str
-    disputed: int  # objects that some models detect, and others do not
-    pictures: list[str]  # of the labels, and then of each model
-    mistakes: list[int]  # of each model
-
-
-def _greatest_disagreements(models: list[_Evaluated], classes: list[str]) -> list[_Disagreement]:
+def _greatest_disagreements(
+    models: list[_Evaluated], classes: list[str], letters: list[str]
+) -> dict[str, Any]:
+    """For the page's script: each model's view of the images with the most disputed objects."""
     by_image = list(zip(*(_match_confident(model, classes) for model in models), strict=True))
     disputes = [_count_disputed(views) for views in by_image]
     all_classes = itertools.chain(classes, *(model.detector.class_names for model in models))
-    names = list(dict.fromkeys(all_classes))
-    rows = []
+    names, rows = list(dict.fromkeys(all_classes)), []
     for index in sorted(np.flatnonzero(disputes), key=lambda row: -disputes[row])[:_SHOWN]:
-        views, record = by_image[index], by_image[index][0].record
-        pixels, size = read_for_display(record), (record.height, record.width)
-        pictures = [
-            draw(pixels, Detections.from_labels(record), names, with_scores=False, side=_SIDE)
+        views = [
+            gallery.image_entry(view, names, fields.for_task(model.detector.task))
+            | {"name": f"{letter}, from a score of {model.detector.min_score:g}"}
+            for letter, model, view in zip(letters, models, by_image[index], strict=True)
         ]
-        for model, view in zip(models, views, strict=True):
-            found = Detections.from_coco(view.results, view.names, size, model.detector.task)
-            pictures.append(draw(pixels, found, names, side=_SIDE))
-        urls = [pages.data_url(picture, _SIDE) for picture in pictures]
-        mistakes = [view.mistakes(1e-9).total() for view in views]
-        rows.append(_Disagreement(record.path.name, disputes[index], urls, mistakes))
-    return rows
+        name = by_image[index][0].record.path.name
+        rows.append({"name": name, "disputed": disputes[index], "views": views})
+    return {"classes": names, "colours": gallery.colours(names), "rows": rows}
 
 
 def _match_confident(model: _Evaluated, classes: list[str]) -> list[MatchedImage]:
@@ -263,11 +265,33 @@ def _count_disputed(views: Sequence[MatchedImage]) -> int:
 
 
 def text(compared: dict[str, Any]) -> str:
-    lines = []
+    lines = [_verdict(compared)]
     for title, rows in _tables(compared).items():
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    return "\n".join(lines[1:])
+    return "\n".join(lines)
+
+
+def _by_pair(compared: dict[str, Any]) -> dict[Pair, dict[str, Any]]:
+    differences = compared["differences"] + compared["other_differences"]
+    return dict(zip(_pairs(compared["models"]), differences, strict=True))
+
+
+def _verdict(compared: dict[str, Any]) -> str:
+    """Which model leads by box AP, and which others it is clearly better than."""
+    letters, by_pair = _letters(compared), _by_pair(compared)
+    gains = [0, *(difference["AP"] or 0 for difference in compared["differences"])]
+    best, beaten, close = int(np.argmax(gains)), list[str](), list[str]()
+    for (first, later), difference in by_pair.items():
+        if best in (first, later):
+            is_clear = difference["verdict"] in ("better", "worse")
+            (beaten if is_clear else close).append(letters[first + later - best])
+    if all(difference["verdict"] == "the same" for difference in by_pair.values()):
+        return "The models have the same AP."
+    sentences = [f"{letters[best]} ({compared['models'][best]['model']}) has the highest AP."]
+    sentences += [f"It is better than {' and '.join(beaten)}."] * bool(beaten)
+    sentences += [f"These images cannot tell it from {' or '.join(close)}."] * bool(close)
+    return " ".join(sentences)
 
 
 def _tables(compared: dict[str, Any]) -> dict[str, Table]:
@@ -281,15 +305,14 @@ def _tables(compared: dict[str, Any]) -> dict[str, Table]:
         costs = f"{1000 * model['seconds_per_image']:.0f}", f"{model['bytes'] / 1e6:.1f}"
         tables["Models"].append([letter, model["model"], *figures, *costs])
 
-    for letter, model, by_field in zip(
-        letters[1:], models[1:], compared["differences"], strict=True
-    ):
-        rows = [["AP", "A", letter, "difference", "95% interval", f"{letter} is"]]
+    for pair, by_field in _by_pair(compared).items():
+        first, later = (letters[place] for place in pair)
+        rows = [["AP", f"{later} is", "difference", "95% interval", first, later]]
         for prefix in prefixes:
             if difference := by_field.get(f"{prefix}AP") if prefix else by_field:
-                class_aps = models[0][f"{prefix}per_class"], model[f"{prefix}per_class"]
+                class_aps = [models[place][f"{prefix}per_class"] for place in pair]
                 rows += _difference_rows(prefix, class_aps, difference)
-        tables[f"{letter} against A, on {compared['images']} images"] = rows
+        tables[f"{later} against {first}, on {compared['images']} images"] = rows
 
     if compared["settings"]:
         tables["Settings that differ"] = rows = [["", *letters]]
@@ -317,7 +340,7 @@ def _difference_rows(
 
 def _row(name: str, figures: list[float | None], found: dict[str, Any]) -> list[str]:
     gap, low, high = (_figure(found[key], "+") for key in ("AP", "low", "high"))
-    return [name, *map(_figure, figures), gap, f"{low} to {high}", found["verdict"]]
+    return [name, found["verdict"], gap, f"{low} to {high}", *map(_figure, figures)]
 
 
 def _figure(value: float | None, sign: str = "") -> str:

@@ -32,7 +32,7 @@ _DESCRIPTIONS = {
     ),
     ErrorKind.DUPLICATE: ("duplicate", "on an object that was found already"),
     ErrorKind.BACKGROUND: ("background", "near no labelled object"),
-    ErrorKind.MISSED: ("missed", "an object with no detection near it"),
+    ErrorKind.MISSED: ("no detection", "an object with nothing detected near it"),
     ErrorKind.PAST_LIMIT: (
         "detection limit",
         "found, but past the {limit} detections that AP counts",
@@ -87,6 +87,8 @@ class ErrorAnalysis:
     min_score: float
     precision: float | None  # from `min_score`; None if no detection counts
     recall: float
+    missed: int  # the objects that are not found from `min_score`
+    faulty_images: int  # those with a mistake from `min_score`
     curves: pages.Chart | None
     classes: list[ClassRow]
     breakdowns: list[Breakdown]  # the boxes first
@@ -120,10 +122,11 @@ def analyse(
     ]
     tally, matrix = analyses[""].tally(), analyses[""].confusion(min_score)  # of the boxes
     right, detections = matrix.diagonal()[:-1].sum(), matrix[:, :-1].sum()
+    colours = gallery.colours(names)
     classes = [
         ClassRow(
             name=name,
-            colour="#{:02x}{:02x}{:02x}".format(*fields.class_colour(index)),
+            colour=colours[index],
             objects=int(tally.objects[index]),
             trained_on=trained_on[name],
             ap={prefix: metrics[f"{prefix}per_class"].get(name) for prefix in analyses},
@@ -147,6 +150,8 @@ def analyse(
         min_score=min_score,
         precision=right / detections if detections else None,
         recall=right / max(tally.objects.sum(), 1),
+        missed=int(tally.objects.sum() - right),
+        faulty_images=sum(bool(image.mistakes(min_score)) for image in matched),
         curves=pages.threshold_chart(analyses[""].curves(), min_score),
         classes=classes,
         breakdowns=breakdowns,
@@ -155,10 +160,11 @@ def analyse(
         suspects=suspects,
         data={
             "classes": names,
-            "colours": [row.colour for row in classes],
+            "colours": colours,
             "tally": {key: counts.tolist() for key, counts in tally._asdict().items()},
             "images": gallery.worst_images(matched, min_score, names, shown, validation.paths),
             "suspects": gallery.suspects_csv(suspects.listed),
+            **gallery.suspect_pictures(suspects.listed, names),
         },
     )
 

@@ -24,7 +24,7 @@ from detection_fields.records import Record, Split
 _WORST, _WITH_EACH_CLASS = 18, 40  # images
 _MAX_SHAPES = 20_000  # in all; an image is shown whole or not at all, so that its counts are true
 _MAX_OUTLINED = 200  # labels or detections of an image; the others have only their box
-_IMAGE_SIDE, _CROP_SIDE = 640, 200  # pixels
+_IMAGE_SIDE, _SCENE_SIDE, _CROP_SIDE = 640, 400, 200  # pixels
 
 _NEAR_IOU = 0.3
 _NESTED_SHARE = 0.7  # of a box's area
@@ -90,7 +90,7 @@ def worst_images(
     for image in _with_most_mistakes(matched, min_score):
         if shapes < _MAX_SHAPES:
             entries.append(
-                {"name": paths.name(image.record.path)} | _image_entry(image, classes, shown)
+                {"name": paths.name(image.record.path)} | image_entry(image, classes, shown)
             )
             shapes += len(image.results) + len(image.record.objects)
     return entries
@@ -107,8 +107,12 @@ def _with_most_mistakes(matched: list[MatchedImage], min_score: float) -> list[M
     return list(chosen)
 
 
-def _image_entry(
-    image: MatchedImage, classes: list[str], kinds: list[fields.Field]
+def colours(classes: list[str]) -> list[str]:
+    return ["#{:02x}{:02x}{:02x}".format(*fields.class_colour(k)) for k in range(len(classes))]
+
+
+def image_entry(
+    image: MatchedImage, classes: list[str], kinds: list[fields.Field], side: int = _IMAGE_SIDE
 ) -> dict[str, Any]:
     record = image.record
 
@@ -120,7 +124,7 @@ def _image_entry(
 
     return {
         "size": [record.width, record.height],
-        "picture": pages.thumbnails(record, _IMAGE_SIDE)[0],
+        "picture": pages.thumbnails(record, side)[0],
         "truth": [
             shape(
                 row, instance.name, image.true_boxes[row], (kind.label(instance) for kind in kinds)
@@ -153,15 +157,9 @@ class Suspect(NamedTuple):
     box: np.ndarray  # x0 y0 x1 y1
 
 
-class Crop(NamedTuple):
-    picture: str
-    box: list[float]  # x0 y0 x1 y1, in hundredths of the picture
-
-
 class Suspects(NamedTuple):
     confident: float  # the score from which a detection may outweigh the labels
     listed: list[Suspect]  # all of them, by falling score
-    crops: list[Crop]  # of the first ones
 
 
 def find_suspects(matched: list[MatchedImage], min_score: float, paths: RelativePaths) -> Suspects:
@@ -171,7 +169,7 @@ def find_suspects(matched: list[MatchedImage], min_score: float, paths: Relative
     confident = max(min_score, _NEVER_CONFIDENT, min(float(quartile), _ALWAYS_CONFIDENT))
     listed = [suspect for image in matched for suspect in _suspects_in(image, confident, paths)]
     listed.sort(key=lambda suspect: -suspect.score)
-    return Suspects(confident, listed, _crops(listed[:_MAX_CROPS]))
+    return Suspects(confident, listed)
 
 
 def suspects_csv(listed: list[Suspect]) -> str:
@@ -221,17 +219,23 @@ def _are_nested(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.asarray(np.maximum(*within) >= _NESTED_SHARE)
 
 
-def _crops(listed: list[Suspect]) -> list[Crop]:
-    by_image, crops = defaultdict(list), {}
-    for place, suspect in enumerate(listed):
+def suspect_pictures(listed: list[Suspect], classes: list[str]) -> dict[str, Any]:
+    """For the page's script: `crops` of the first suspects, and the `scenes` that they are from."""
+    by_image, crops, scenes = defaultdict(list), {}, list[dict[str, Any]]()
+    for place, suspect in enumerate(listed[:_MAX_CROPS]):
         by_image[suspect.record.id].append(place)
-    for places in by_image.values():  # each image is decoded once
-        windows = [_window(listed[place].box) for place in places]
-        pictures = pages.thumbnails(listed[places[0]].record, _CROP_SIDE, windows)
-        for place, (x0, y0, x1, _), picture in zip(places, windows, pictures, strict=True):
-            box = (listed[place].box - np.array([x0, y0, x0, y0])) / (x1 - x0) * 100
-            crops[place] = Crop(picture, box.round(1).tolist())
-    return [crops[place] for place in range(len(listed))]
+    for places in by_image.values():
+        record, windows = listed[places[0]].record, [_window(listed[k].box) for k in places]
+        pictures = pages.thumbnails(record, _CROP_SIDE, windows)
+        for place, window, picture in zip(places, windows, pictures, strict=True):
+            box, number = (
+                listed[place].box.astype(float).round(1),
+                classes.index(listed[place].detected),
+            )
+            crops[place] = {"picture": picture, "window": window, "scene": len(scenes)}
+            crops[place] |= {"box": box.tolist(), "class": number}
+        scenes.append(image_entry(MatchedImage(record, [], []), classes, [], _SCENE_SIDE))
+    return {"crops": [crops[place] for place in sorted(crops)], "scenes": scenes}
 
 
 def _window(box: np.ndarray) -> pages.Window:

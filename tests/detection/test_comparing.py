@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,18 +27,16 @@ def missing(rows):
 
 
 @pytest.fixture
-def compared(tmp_path, monkeypatch):
+def compared(tmp_path):
     def compared(*models, count=40, trained_on=(), **options):
         write_coco(tmp_path / "data/a.json", [[[5, 5, 20, 20]]] * count)
         for row in range(count):
             Image.new("RGB", (60, 40), (row, 0, 0)).save(tmp_path / f"data/{row + 1}.png")
-        named = {str(tmp_path / f"<b>{k}"): model for k, model in enumerate(models)}
-        provenances = dict(zip(named, trained_on or [Provenance()] * len(models), strict=True))
-        trainings = {name: loading.Training(provenances[name], Data(), False) for name in named}
-        monkeypatch.setattr(loading, "training_of", trainings.get)
-        monkeypatch.setattr(loading, "settings_of", lambda *_: {})
-        monkeypatch.setattr(loading, "load", lambda name, _: named[name])
-        return detection.compare(list(named), tmp_path / "data", **options)
+        for number, model in enumerate(models):
+            model.origin = f"<b>{number}"
+        for model, provenance in zip(models, trained_on, strict=False):
+            model.read_training = partial(loading.Training, provenance, Data(), False)
+        return detection.compare(models, tmp_path / "data", **options)
 
     return compared
 
@@ -55,6 +54,17 @@ def test_each_later_model_gets_a_paired_interval_and_a_verdict(compared):
     assert (gain["AP"], gain["low"], gain["high"]) == pytest.approx((0.2, 0.075, 0.325), abs=0.03)
     assert gain["per_class"]["cat"] == {key: gain[key] for key in ("AP", "low", "high", "verdict")}
     assert gain["per_class"]["car"]["AP"] is None
+
+
+def test_every_pair_is_compared_and_a_sentence_names_the_leader(compared):
+    found = compared(*(missing(range(k)) for k in (20, 12, 13)))
+    (last,) = found["other_differences"]
+    assert (last["model"], last["against"]) == ("<b>2", "<b>1")
+    assert last["AP"] == pytest.approx(-0.025, abs=0.01)
+    assert compare.text(found).startswith(
+        "B (<b>1) has the highest AP. It is better than A. These images cannot tell it from C.\n"
+    )
+    assert "C against B, on 40 images" in compare.text(found)
 
 
 def test_a_few_images_give_no_verdict(compared):
@@ -79,7 +89,6 @@ def test_the_page_shows_the_disputed_images_and_keeps_names_as_text(compared, tm
     compared(missing([3, 7]), missing([7, 9]), out=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert [row for row in range(40) if f"<b>{row + 1}.png</b>" in page] == [3, 9]
-    assert page.count("<img") == 6
     assert "&lt;b&gt;1" in page
 
 

@@ -9,8 +9,8 @@ function enlarge(figure) {
   if (!figure) return;
   enlarged = figure;
   const all = [...figure.querySelectorAll("svg")];
-  sides.hidden = all.length < 2;
-  const shown = sides.hidden || sides.value === "" ? all : [all[sides.value]];
+  all.forEach((each, index) => (sides.options[index + 1].text = each.ariaLabel));
+  const shown = sides.value === "" ? all : [all[sides.value]];
   panels.replaceChildren(...shown.map((each) => each.cloneNode(true)));
   document.getElementById("enlarged-caption").textContent = figure.querySelector("figcaption").textContent;
   if (!dialog.open) dialog.showModal();
@@ -18,6 +18,11 @@ function enlarge(figure) {
   const { width, height } = shown[0].viewBox.baseVal;
   const [across, down] = [panels.clientWidth / width, panels.clientHeight / height];
   panels.style.gridAutoFlow = Math.min(across / 2, down) >= Math.min(across, down / 2) ? "column" : "row";
+}
+
+const captionSwitches = document.querySelectorAll(".captions");
+for (const each of captionSwitches) {
+  each.addEventListener("input", () => captionSwitches.forEach((other) => (other.checked = each.checked)));
 }
 
 document.addEventListener("click", ({ target }) => enlarge(target.closest(".enlarge")?.parentElement));

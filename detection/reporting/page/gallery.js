@@ -1,11 +1,12 @@
-// Draws the worst images, at any threshold and for any class.
+// Draws an image's labels beside its detections, at any threshold and for any class.
 
 // A caption lies within the image, and moves down past those that `taken` holds already.
-function lettered(caption, [left, top], image, taken) {
+// That of a small object starts below it, which would otherwise be hidden.
+function lettered(caption, [left, top, , bottom], image, taken) {
   const size = image.size[0] / 28;
   const width = 0.6 * size * caption.length;
   const x = Math.max(0, Math.min(left + size / 5, image.size[0] - width));
-  let y = top + size;
+  let y = Math.min((bottom - top < 3 * size ? bottom : top) + size, image.size[1]);
   while (taken.some((each) => Math.abs(each.y - y) < size && x < each.x + each.width && each.x < x + width)) y += size / 2;
   taken.push({ x, y, width });
   return svg("text", { x, y, "font-size": size }, caption);
@@ -22,13 +23,16 @@ function shape(object, kind, image, taken) {
   return group;
 }
 
+// The picture shows that window of its image, in whose pixels the layers are drawn.
+function panel(label, href, [x, y, right, bottom], ...layers) {
+  const [width, height] = [right - x, bottom - y];
+  const picture = svg("image", { href, x, y, width, height, preserveAspectRatio: "none" });
+  return svg("svg", { viewBox: `${x} ${y} ${width} ${height}`, "aria-label": label }, picture, ...layers);
+}
+
 function card(image) {
-  const [width, height] = image.size;
   const layers = [svg("g", { class: "truth" }), svg("g", { class: "detections" })];
-  const panels = layers.map((layer) => {
-    const picture = svg("image", { href: image.picture, width, height, preserveAspectRatio: "none" });
-    return svg("svg", { viewBox: `0 0 ${width} ${height}` }, picture, layer);
-  });
+  const panels = ["labels", "detections"].map((label, side) => panel(label, image.picture, [0, 0, ...image.size], layers[side]));
   const caption = html("figcaption");
   const button = Object.assign(html("button", ...panels), { className: "enlarge", ariaLabel: `Enlarge ${image.name}` });
   return { image, layers, caption, figure: html("figure", button, caption) };
@@ -40,7 +44,7 @@ function fillOpacity(wrong, { size: [width, height] }) {
   return 0.18 / Math.max(1, area / (width * height));
 }
 
-// Returns the number of mistakes, and draws nothing if there is none.
+// Returns the number of mistakes.
 function redraw({ image, layers, caption }, lowest, chosen) {
   const isChosen = (object) => chosen === null || object.class === chosen;
   const isMissed = (object) => !object.crowd && object.foundAt < lowest;
@@ -48,7 +52,6 @@ function redraw({ image, layers, caption }, lowest, chosen) {
   const detections = image.detections.filter((each) => isChosen(each) && each.score >= lowest);
   const missed = truth.filter(isMissed).length;
   const wrong = detections.filter((each) => each.wrong).length;
-  if (!missed && !wrong) return 0;
   // On a busy image only the mistakes are captioned; pointing at any shape names it.
   const drawn = (objects, isMistake, taken = []) =>
     objects.map((each) => {
@@ -61,13 +64,4 @@ function redraw({ image, layers, caption }, lowest, chosen) {
   layers[1].replaceChildren(...drawn(detections, (each) => each.wrong));
   caption.textContent = `${image.name}: ${missed} missed, ${wrong} wrong`;
   return missed + wrong;
-}
-
-const cards = data.images.map(card);
-
-function showGallery(lowest, chosen) {
-  const counted = cards.map((each) => ({ figure: each.figure, mistakes: redraw(each, lowest, chosen) }));
-  const faulty = counted.filter((each) => each.mistakes).sort((a, b) => b.mistakes - a.mistakes);
-  document.getElementById("gallery").replaceChildren(...faulty.map((each) => each.figure));
-  document.getElementById("no-mistakes").hidden = faulty.length > 0;
 }

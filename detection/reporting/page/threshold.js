@@ -21,13 +21,33 @@ function figures(chosen, hundredths) {
 }
 
 function answerWanted(all) {
-  const enough = all.find((each) => each.detections && 100 * each.right >= wanted.valueAsNumber * each.detections);
+  const share = wanted.valueAsNumber / (wanted.valueAsNumber > 1 ? 100 : 1); // 95 and 0.95 are the same
+  const enough = all.find((each) => each.detections && each.right >= share * each.detections - 1e-9);
   const best = Math.max(...all.map((each) => each.precision ?? 0));
   let answer = `no score gives it; the best is ${percent(best)}.`;
   if (enough) answer = `a score of ${enough.score.toFixed(2)}, with a recall of ${percent(enough.recall)}.`;
   document.getElementById("wanted-answer").value = wanted.value === "" ? "" : answer;
+  document.getElementById("wanted-unit").hidden = wanted.valueAsNumber <= 1;
   useWanted.hidden = !enough;
   useWanted.value = enough?.score;
+}
+
+const cards = data.images.map(card);
+
+function showGallery(lowest, chosen) {
+  const counted = cards.map((each) => ({ figure: each.figure, mistakes: redraw(each, lowest, chosen) }));
+  const faulty = counted.filter((each) => each.mistakes).sort((a, b) => b.mistakes - a.mistakes);
+  document.getElementById("gallery").replaceChildren(...faulty.map((each) => each.figure));
+  document.getElementById("no-mistakes").hidden = faulty.length > 0;
+}
+
+// A reader who is among the worst images stays there, however few of them are left.
+function updateInView({ target }) {
+  const [section, bar] = ["worst", "controls"].map((id) => document.getElementById(id));
+  const wasWithin = section.getBoundingClientRect().top < bar.offsetHeight;
+  update();
+  const { top, bottom } = section.getBoundingClientRect();
+  if (wasWithin && (target === filter || bottom < innerHeight / 2)) scrollBy(0, top - bar.offsetHeight);
 }
 
 function update() {
@@ -71,7 +91,7 @@ curves.choose = (score) => {
 };
 useWanted.addEventListener("click", () => curves.choose(useWanted.value));
 for (const control of controls) {
-  control.addEventListener("input", update);
+  control.addEventListener("input", updateInView);
   control.addEventListener("change", remember);
 }
 addEventListener("hashchange", remember);

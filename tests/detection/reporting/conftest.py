@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.builders import QUIET_CHROMIUM
 
+REPORT = "report.html"
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -23,11 +25,11 @@ def show(browser):
     page.set_default_timeout(20_000)
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", faults.append)
-    page.on("request", lambda r: r.url.endswith("/report.html") or faults.append(r.url))
+    page.on("request", lambda r: r.url.endswith(f"/{REPORT}") or faults.append(r.url))
 
     def show(run, width=1280, height=800):
         page.set_viewport_size({"width": width, "height": height})
-        page.goto((run / "report.html").as_uri())
+        page.goto((run / REPORT).as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         return page
 

@@ -31,7 +31,7 @@ FAULTS = {
     "wrong class": (changed(DOGS, name="cat", score=0.9), "or merge them"),
     "duplicate": (SURE[:5] * 3 + UNSURE[5:], "nms_iou_threshold"),
     "background": (UNSURE + [Box("dog", cell(40), 0.9)] * 5, "likely labelling mistakes"),
-    "missed": (DOGS[:5], "label more"),
+    "no detection": (DOGS[:5], "label more"),
 }
 
 

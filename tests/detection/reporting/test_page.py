@@ -9,8 +9,9 @@ import pytest
 
 import detection
 from detection import cli
-from tests.builders import journal
+from tests.builders import journal, write_coco
 from tests.detection.reporting.scripted import Box, cell, run_of
+from tests.detection.scripted import Scripted
 
 NASTY = "</script><script>document.title='hacked'</script><img src=//x.invalid/a>"
 RED = "rgb(255, 32, 32)"
@@ -295,3 +296,67 @@ def test_a_killed_run_has_a_report_too(trained, show, tmp_path):
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
     assert cli.main(["report", str(tmp_path)]) == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_choosing_a_class_far_down_keeps_the_gallery_in_view(tmp_path, show):
+    labels = {f"{n}.png": [Box("cat", cell(0))] for n in range(25)} | {
+        "d.png": [Box("dog", cell(1))]
+    }
+    page = show(run_of(tmp_path, labels, {"0.png": [Box("cat", cell(9), 0.9)]}), 844, 500)
+    assert "19 of the 26 validation images, chosen from the 26" in page.inner_text("#worst")
+    page.locator("#gallery figure").nth(12).scroll_into_view_if_needed()
+    page.locator("#class-filter").select_option(label="dog")
+    box = page.locator("#gallery figure").bounding_box()
+    assert 0 < box["y"] < box["y"] + box["height"] < 500
+
+
+def test_on_a_phone_the_table_of_classes_shows_its_figures_whole(many, show):
+    page = show(many, 390)
+    for number in (4, 5, 6):
+        box = page.locator(f"#classes td:nth-child({number})").first.bounding_box()
+        assert box["x"] + box["width"] <= 390 - 16
+
+
+def test_a_wanted_precision_may_be_a_share(pets, show):
+    page = show(pets)
+    page.locator("#wanted").fill("0.95")
+    assert page.inner_text("#wanted-answer") == "a score of 0.61, with a recall of 60.0%."
+
+
+def test_missed_means_one_thing_and_captions_can_be_turned_off(pets, show):
+    page = show(pets)
+    assert "Each of the 2 missed objects" in page.inner_text(".note")
+    assert "missed" not in page.inner_text("#errors") + page.inner_text("#confusion")
+    assert page.locator("#gallery text").first.is_visible()
+    page.locator("#controls .captions").uncheck()
+    assert page.locator("#gallery text").first.is_hidden()
+
+
+def test_a_labelling_mistake_shows_the_labels_their_file_and_the_whole_image(tmp_path, show):
+    labels = {"a.png": [Box("cat", cell(0)), Box("cat", cell(30))]}
+    page = show(run_of(tmp_path, labels, {"a.png": [Box("dog", cell(0), 0.9)]}))
+    assert "labels in val/labels.json" in page.inner_text(".crops figcaption")
+    assert page.locator(".crops svg:visible .label").count() == 1
+    page.click(".crops .enlarge")
+    page.locator("#sides").select_option(label="whole image")
+    assert page.locator("#panels svg").get_attribute("viewBox") == "0 0 320 240"
+    assert page.locator("#panels .label").count() == 2
+
+
+def test_the_comparison_gives_its_verdict_on_a_phone_and_marks_wrong_boxes(tmp_path, show):
+    write_coco(tmp_path / "data/a.json", [[[5, 5, 20, 20]]] * 8)
+    right, wrong = Scripted([(5, 5, 25, 25, "cat", 0.9)]), Scripted([(35, 5, 55, 25, "cat", 0.9)])
+    detection.compare([wrong, right, wrong], tmp_path / "data", out=tmp_path / "report.html")
+    page = show(tmp_path, 390)
+    assert "It is better than A and C." in page.inner_text("#verdict")
+    for verdict in (".better", ".worse"):
+        box = page.locator(verdict).first.bounding_box()
+        assert box["x"] + box["width"] <= 390 - 16
+    views = page.locator(".views").first.locator("figure")
+    assert views.locator("figcaption").all_inner_texts()[:2] == [
+        "A, from a score of 0.5: 1 missed, 1 wrong",
+        "B, from a score of 0.5: 0 missed, 0 wrong",
+    ]
+    assert [view.locator(".detections .mistake").count() for view in views.all()] == [1, 0, 1]
+    views.first.locator(".enlarge").click()
+    assert page.inner_text("#enlarged-caption").startswith("A, from")
