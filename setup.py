@@ -24,6 +24,7 @@ setup(
         "tensorflow>=2.20,<2.21",
         "tf_keras>=2.20,<2.21",
         "ai-edge-litert>=1.2",
+        "av>=15",  # writes H.264
         "cloudpickle>=3",  # sends a notebook's classes to the processes that load examples
         "filelock>=3.13",
         "hotcoco>=1.3,<2",
@@ -47,9 +48,12 @@ setup(
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.20,<2.21; sys_platform == 'linux'"],
         "onnx": ["onnxruntime>=1.19", "tf2onnx>=1.17"],
+        "label": ["scipy>=1.13", "torch>=2.7", "torchvision", "transformers>=5.2,<6"],
+        "track": ["pydeprecate>=0.8", "scipy>=1.13", "supervision>=0.30"],
         "dev": [
             *("import-linter>=2.18", "mypy", "ruff", "types-PyYAML"),
-            *("motpy", "playwright", "psutil", "pytest", "pytest-xdist", "scipy", "shapely"),
+            *("playwright", "psutil", "pytest", "pytest-xdist", "scipy", "shapely"),
+            *("ethos-u-vela", "fastapi", "mlflow-skinny", "optuna", "uvicorn"),
         ],
     },
 )

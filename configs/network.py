@@ -124,7 +124,8 @@ class FPN(Section):
 class Postprocess(Section):
     score_threshold: Fraction = setting(0.05, "The lowest score of a detection that is kept.")
     pre_nms_num_boxes: Count | Auto = setting(5000, "The number of boxes per image that enter NMS.")
-    nms_iou_threshold: Fraction = setting(0.5, "The IoU threshold of per-class NMS.")
+    nms_iou_threshold: Fraction = setting(0.5, "The IoU threshold of NMS.")
+    class_agnostic: bool = setting(False, "Let NMS drop a box for one of another class too.")
     voting_iou: Fraction | None = setting(
         None, "The IoU threshold of box voting, which averages nearby candidates; null is off."
     )

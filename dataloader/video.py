@@ -1,10 +1,10 @@
 """Reads videos and cameras, and writes videos, frame by frame."""
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
+from fractions import Fraction
 from pathlib import Path
 
 import cv2
@@ -14,7 +14,7 @@ from configs.errors import InputError, log
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 _USUAL_RATE = 25.0
-_MAX_NUMERATOR = 2**16 - 1
+_MAX_DENOMINATOR = 1001  # of a frame rate, as in 30000 / 1001
 
 
 def has_video_suffix(path: str | os.PathLike[str]) -> bool:
@@ -79,21 +79,22 @@ class Camera:
 
 @contextlib.contextmanager
 def open_writer(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """Gives a function that adds an RGB frame to an MP4 file."""
-    writer = cv2.VideoWriter()
-    # MPEG-4 stores the rate as a fraction with a numerator of 16 bits.
-    digits = min(3, math.floor(math.log10(_MAX_NUMERATOR / rate)))
-    rate = min(round(rate, digits), _MAX_NUMERATOR)
+    """Gives a function that adds an RGB frame to an MP4 file in H.264, which browsers play."""
+    import av  # OpenCV's wheels cannot encode it
 
-    def add(frame: np.ndarray) -> None:
-        # The codec takes even sides only, and would cut off the rest.
-        frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
-        codec, size = cv2.VideoWriter.fourcc(*"mp4v"), frame.shape[1::-1]
-        if not writer.isOpened() and not writer.open(str(path.resolve()), codec, rate, size):
-            raise OSError(f"a video of {size[0]} x {size[1]} pixels cannot be written as MPEG-4")
-        writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+    with av.open(path.resolve().as_posix(), "w", "mp4", {"movflags": "faststart"}) as container:
+        exact = Fraction(rate).limit_denominator(_MAX_DENOMINATOR)
+        stream = container.add_stream("libx264", exact, {"preset": "veryfast"}, pix_fmt="yuv420p")
 
-    try:
-        yield add
-    finally:
-        writer.release()
+        def add(frame: np.ndarray) -> None:
+            # The codec takes even sides only.
+            frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = frame.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+
+        try:
+            yield add
+            container.mux(stream.encode())
+        except av.FFmpegError as error:  # such as a frame that is too large for the codec
+            raise OSError(error.errno, error.strerror) from error

@@ -1,15 +1,71 @@
-"""Renders the captions of detections, in any script that a font on this machine has."""
+"""Places and renders the captions of detections, in any script that a font on this machine has."""
 
 import functools
 import importlib.metadata
 import itertools
+from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from configs.errors import log
 
+Colour = tuple[int, ...]
+CROWDED = 10  # objects in an image, above which its captions shrink
 LINE_HEIGHT = 1.3  # in font sizes
 _font = functools.lru_cache(maxsize=32)(ImageFont.truetype)
+
+
+def draw(
+    image: Image.Image,
+    boxes: np.ndarray,
+    colours: Sequence[Colour],
+    texts: list[list[str]],
+    size: int,
+) -> list[list[str]]:
+    """Captions each box, above or within it, and returns the words that found room.
+
+    A caption must not cover a better scored one, or a crowd of objects smaller than itself. Where
+    the whole does not fit, one of its words may.
+    """
+    height, written = round(LINE_HEIGHT * size), []
+    covered = np.zeros((image.height, image.width), bool)
+    for (x0, y0, x1, y1), colour, text in zip(boxes.astype(int), colours, texts, strict=True):
+        written.append(list[str]())
+        options = [text, *([word] for word in text)] if text else []
+        for words, top in itertools.product(options, (y0 - height, y0, y1 - height)):
+            width = _width(words, size)
+            x, y = max(0, min(x0, image.width - width)), max(0, top)
+            hides_others = len(texts) > CROWDED and width > 2 * (x1 - x0)
+            if not (hides_others or covered[y : y + height, x : x + width].any()):
+                covered[y : y + height, x : x + width], written[-1] = True, words
+                _write(image, words, x, y, colour, size)
+                break
+    return written
+
+
+def draw_legend(image: Image.Image, colours: dict[str, Colour]) -> None:
+    """Names the colours along the lower edge, in as many rows as a quarter of the image holds."""
+    size = max(10, max(image.size) // 55)
+    x, y = 0, image.height - (height := round(LINE_HEIGHT * size))
+    for name, colour in sorted(colours.items()):
+        if x and x + _width([name], size) > image.width:
+            x, y = 0, y - height
+        if y >= 0.75 * image.height:
+            _write(image, [name], x, y, colour, size)
+        x += _width([name], size)
+
+
+def _width(words: list[str], size: int) -> int:
+    return sum(render(word, size).width + size // 3 for word in words)
+
+
+def _write(image: Image.Image, words: list[str], x: int, y: int, colour: Colour, size: int) -> None:
+    pen = ImageDraw.Draw(image)
+    pen.rectangle((x, y, x + _width(words, size), y + round(LINE_HEIGHT * size)), fill=colour)
+    for word in words:
+        pen.bitmap((x + size // 6, y), render(word, size), fill="black")
+        x += _width([word], size)
 
 
 @functools.lru_cache(maxsize=1024)

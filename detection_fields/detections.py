@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
 from configs.errors import InputError, as_input_error
@@ -21,7 +21,6 @@ from detection_fields import captions, fields
 from detection_fields.records import Record
 
 DEFAULT_MIN_SCORE = 0.4  # for a model that comes with none
-_CROWDED = 10  # objects in an image, above which its captions shrink
 _MIN_SIDE = 320  # pixels; a picture under half of this is enlarged, or its captions would hide it
 _NOTEBOOK_SIDE = 1024
 
@@ -74,6 +73,7 @@ class Detections:
     task: Task = field(default_factory=Task, repr=False, kw_only=True)  # has the fields' options
     frame: int | None = None  # its number in a video or from a camera, counted from 0
     seconds: float | None = None  # since the first frame
+    track_ids: np.ndarray | None = field(default=None, kw_only=True)  # int [n], with `--track`
     class_names: Sequence[str] = field(default=(), repr=False)  # all of the model's
     pixels: np.ndarray | None = field(default=None, repr=False)  # kept if there is no image file
     # Turns a file or pixels into uint8 RGB. The readers of images lie in a higher package.
@@ -147,6 +147,7 @@ class Detections:
             category_ids=[self.category_ids[row] for row in rows],
             encoded_masks=masks,
             other_fields=picked,
+            track_ids=None if self.track_ids is None else self.track_ids[rows],
         )
 
     @property
@@ -197,7 +198,26 @@ class Detections:
         """The objects as `predictions.json` lists them, without their `file_name`."""
         when = {} if self.frame is None else {"frame": self.frame, "seconds": self.seconds}
         pairs = zip(self.labels, self.to_coco(), strict=True)
-        return [when | {"category": label} | entry for label, entry in pairs]
+        entries = [when | {"category": label} | entry for label, entry in pairs]
+        for entry, id_ in zip(
+            entries, () if self.track_ids is None else self.track_ids, strict=False
+        ):
+            entry["track_id"] = int(id_)
+        return entries
+
+    def to_supervision(self) -> Any:
+        """The same as a `supervision.Detections`, for that library's annotators and zones."""
+        try:
+            import supervision
+        except ImportError as error:
+            raise InputError("to_supervision needs a library: pip install supervision") from error
+        names = list(self.class_names or self.counts())
+        data: dict[str, Any] = {"class_name": np.array(self.labels, str)}
+        data |= {} if self.corners is None else {"xyxyxyxy": self.corners}
+        numbers = np.array([names.index(label) for label in self.labels], int)
+        return supervision.Detections(
+            self.boxes, self.masks, self.scores, numbers, self.track_ids, data
+        )
 
     def draw(self, pixels: np.ndarray | None = None) -> Image.Image:
         """The image with the detections drawn, as `detection predict` writes it."""
@@ -303,7 +323,7 @@ def draw(
 
     # Captions are sized for the whole image in view; but a reader zooms in on a crowded one.
     font_size = max(image.size) / 55
-    if len(boxes) > _CROWDED:
+    if len(boxes) > captions.CROWDED:
         font_size = min(font_size, np.median(boxes[:, 2:] - boxes[:, :2]) / 4)
     font_size = max(10, int(font_size))
 
@@ -318,25 +338,11 @@ def draw(
         [label] * (len(class_names) > 1) + [f"{score:.2f}"] * with_scores
         for label, score in zip(detections.labels, detections.scores, strict=True)
     ]
-    _draw_captions(canvas, texts, font_size)
+    if detections.track_ids is not None:
+        texts = [
+            [f"#{id_}", *text[:-1]] for id_, text in zip(detections.track_ids, texts, strict=True)
+        ]
+    written = captions.draw(image, boxes, colours, texts, font_size)
+    if len(class_names) > 1 and written != texts:
+        captions.draw_legend(image, dict(zip(detections.labels, colours, strict=True)))
     return image
-
-
-def _draw_captions(canvas: fields.Canvas, texts: list[list[str]], font_size: int) -> None:
-    """A caption must not cover a better scored one, or a crowd of objects smaller than itself."""
-    image, pen = canvas.image, ImageDraw.Draw(canvas.image)
-    height, gap = round(captions.LINE_HEIGHT * font_size), font_size // 3
-    covered = np.zeros((image.height, image.width), bool)
-    for box, colour, text in zip(canvas.boxes.tolist(), canvas.colours, texts, strict=True):
-        x0, y0, x1, _ = box
-        words = [captions.render(word, font_size) for word in text]
-        width = sum(word.width + gap for word in words)
-        x, y = max(0, min(int(x0), image.width - width)), max(0, int(y0) - height)
-        hides_others = len(texts) > _CROWDED and width > 2 * (x1 - x0)
-        if not words or hides_others or covered[y : y + height, x : x + width].any():
-            continue
-        covered[y : y + height, x : x + width] = True
-        pen.rectangle((x, y, x + width, y + height), fill=colour)
-        for word in words:
-            pen.bitmap((x + font_size // 6, y), word, fill="black")
-            x += word.width + gap

@@ -20,7 +20,6 @@ from detection import cli
 from detection.cli import arguments
 from docs import generate
 from tests.builders import ROOT, small_overrides
-from tests.detection.scripted import Scripted
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
@@ -89,19 +88,3 @@ def test_the_api_page_has_every_public_name_with_a_readable_signature():
     assert 'mean_per(loss: Tensor, where: Tensor, count: Tensor, by: str = "image", ' in text
     assert "- `predict(image: " in text  # which `Predictor` inherits from a private class
     assert "| `last_step` | `int` |" in text
-
-
-def test_the_tracking_snippet_counts_each_moving_object_once(tmp_path, monkeypatch, capsys):
-    def found(image):
-        step = round(image.mean() / 10)
-        flicker = [(70, 70, 90, 90, "cat", 0.9)] * (step == 5)
-        return [(2 * step, 0, 2 * step + 30, 20, "cat", 0.9), (0, 40, 30, 60, "car", 0.8), *flicker]
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(vars(detection), "load", lambda _: Scripted(found))
-    with video.open_writer(tmp_path / "clip.mp4", 25) as add:
-        for step in range(20):
-            add(np.full((100, 100, 3), 10 * step, np.uint8))
-    blocks = BLOCK.findall((ROOT / "docs/using.md").read_text("utf-8"))
-    exec(next(block for *_, block in blocks if "motpy" in block), {})
-    assert capsys.readouterr().out == "Counter({'cat': 1, 'car': 1})\n"

@@ -142,7 +142,8 @@ def host_nms(boxes: np.ndarray, scores: np.ndarray, settings: Postprocess) -> Ar
     boxes, sides = boxes[rows], boxes[rows, 2:] - boxes[rows, :2]
     scores = scores[rows, classes] * (sides > 0).all(axis=1)
     thresholds = settings.score_threshold, settings.nms_iou_threshold
-    candidates = np.hstack([boxes[:, :2], sides]).tolist(), scores.tolist(), classes.tolist()
+    groups = np.zeros_like(classes) if settings.class_agnostic else classes
+    candidates = np.hstack([boxes[:, :2], sides]).tolist(), scores.tolist(), groups.tolist()
     survivors = cv2.dnn.NMSBoxesBatched(*candidates, *thresholds)
     kept = np.sort(np.array(survivors, int))[:limit]
     found = boxes[kept]

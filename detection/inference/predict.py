@@ -1,10 +1,12 @@
 """`detection.predict`: from files and cameras to drawings, detections and labels to correct."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from configs.data import Place, Places
+from configs.data import Place, Places, listed
 from configs.errors import InputError, log
 from dataloader import images, video
 from dataloader.reading import model_labels
 from dataloader.reading.folder import files_under
 from detection import terminal
-from detection.inference import loading
+from detection.inference import loading, tracking
 from detection.inference.detector import (
     NEVER,
     Classes,
@@ -35,11 +37,12 @@ from detection.storage.writer import Writer, local_path
 from detection_fields.detections import Detections
 
 _SUFFIXES = images.SUFFIXES + video.SUFFIXES
+NewTracker = Callable[[float], tracking.Tracker] | None  # from a video's frame rate
 _LISTED = _SUFFIXES + images.UNSUPPORTED_SUFFIXES  # so that these are named as they are skipped
 
 
 def predict(
-    model: Place,
+    model: loading.AnyModel,
     images: Place | int | Sequence[Place | int],
     out: Place | None = None,
     *,
@@ -51,21 +54,26 @@ def predict(
     tile: Tile = None,
     size: loading.Size = None,
     nms_iou: float | None = None,
+    agnostic_nms: bool = False,
+    track: bool = False,
+    line: Sequence[float] | None = None,
     trust: bool = False,
     overwrite: bool = False,
-) -> None:
-    """Writes what `detection predict` does, and takes its flags. A number is a camera's index.
+) -> dict[str, Any]:
+    """Does what `detection predict` does, and returns what its `--json` prints.
 
-    To get the detections themselves, use `load`.
+    That is the number of `images`, frames included, and the objects' `counts` by class. A number
+    among the images is a camera's index. To get the detections themselves, use `load`.
     """
     terminal.show_messages()
     folder = local_path(out, "--out") if out else None
     label_file = local_path(to_coco, "--to_coco") if to_coco else None
-    sources = [images] if isinstance(images, str | os.PathLike | int) else images
+    given: Any = images if isinstance(images, list | tuple | Iterator) else [images]
+    sources = [source if isinstance(source, int) else listed(source)[0] for source in given]
     cameras = list(dict.fromkeys(source for source in sources if isinstance(source, int)))
     paths = [Path(source).expanduser() for source in sources if not isinstance(source, int)]
-    if not folder and (cameras or not label_file):
-        raise InputError("Give --out, a folder for the detections and their pictures.")
+    if track := track or line is not None:
+        tracking.check(line)
     if data and min_precision is None:
         raise InputError("--data is for --min_precision. To score a model, use `detection eval`.")
     check_thresholds(min_score, min_precision)
@@ -74,10 +82,16 @@ def predict(
     loading.require(model)
 
     names = name_inputs(paths, folder) if paths or not cameras else {}
-    writer = Writer("predict", overwrite, [model, *names])
+    if track and not (cameras or any(map(video.has_video_suffix, names))):
+        raise InputError(
+            "--track and --line are for videos and cameras. Leave them out for images."
+        )
+    writer = Writer("predict", overwrite, [loading.name_of(model), *names])
     outputs = Outputs(writer, names, cameras, folder, label_file)
-    detector = loading.load(model, trust, size=size, nms_iou=nms_iou)
-    outputs.write(detector, detector.thresholds(min_score, classes, min_precision, data), tile)
+    detector = loading.load(model, trust, size=size, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
+    thresholds = detector.thresholds(min_score, classes, min_precision, data)
+    new_tracker = functools.partial(tracking.Tracker, thresholds, line=line) if track else None
+    return outputs.write(detector, thresholds, tile, new_tracker)
 
 
 def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:
@@ -124,6 +138,7 @@ class Outputs:
         }
         self._videos |= {index: f"camera{index}.mp4" for index in cameras}
         self._faults: list[InputError] = []
+        self._counts = Counter[str]()
         if folder:
             for name in (
                 *self._images.values(),
@@ -134,7 +149,9 @@ class Outputs:
         if label_file:
             writer.claim(label_file, "--to_coco")
 
-    def write(self, detector: Detector, thresholds: Thresholds, tile: Tile = None) -> None:
+    def write(
+        self, detector: Detector, thresholds: Thresholds, tile: Tile, new_tracker: NewTracker
+    ) -> dict[str, Any]:
         """Each result goes to the disk as it comes, so memory does not grow with their number.
 
         A drawing that cannot be written is an error only once the detections are safe.
@@ -146,9 +163,9 @@ class Outputs:
             log.warning("--to_coco labels images only, not videos such as %s.", videos[0])
         results = itertools.chain(
             self._draw_images(detector, thresholds, tile, labels),
-            self._draw_videos(detector, thresholds, tile),
+            self._draw_videos(detector, thresholds, tile, new_tracker),
         )
-        image_count, object_count = self._list(results)
+        image_count = self._list(results)
         if labels:
             labels.write(self._writer)
 
@@ -156,17 +173,19 @@ class Outputs:
         lowest = f"{used.pop():g}" if len(used) == 1 else "their class's threshold"
         places = " and ".join(str(path) for path in (self._folder, self._label_file) if path)
         log.info(
-            "%d objects with a score from %s in %d images; see %s",
-            *(object_count, lowest, image_count, places),
+            "%d objects with a score from %s in %d images; %s",
+            *(self._counts.total(), lowest, image_count),
+            f"see {places}" if places else "--out DIR would draw and list them.",
         )
         if self._faults:
             first, *others = self._faults
             more = f" {len(others)} more files failed too." if others else ""
             raise InputError(f"{first}{more} All other results have been written.")
+        return {"images": image_count, "counts": dict(self._counts.most_common())}
 
-    def _list(self, results: Iterator[tuple[str, Detections]]) -> tuple[int, int]:
-        """Writes `predictions.json`, and returns the number of images and of objects."""
-        image_count = object_count = 0
+    def _list(self, results: Iterator[tuple[str, Detections]]) -> int:
+        """Writes `predictions.json`, and returns the number of images."""
+        image_count = 0
         with contextlib.ExitStack() as stack:
             listing = Path(os.devnull)
             if self._folder:
@@ -176,10 +195,10 @@ class Outputs:
                 for entry in found.entries():
                     append({"file_name": name} | entry)
                 image_count += 1
-                object_count += len(found)
+                self._counts.update(found.labels if found.track_ids is None else ())
             if not image_count:
                 raise next(iter(self._faults), InputError("None of the images could be read."))
-        return image_count, object_count
+        return image_count
 
     def _draw_images(
         self, detector: Detector, thresholds: Thresholds, tile: Tile, labels: "Labels | None"
@@ -197,23 +216,26 @@ class Outputs:
             yield name, found
 
     def _draw_videos(
-        self, detector: Detector, thresholds: Thresholds, tile: Tile
+        self, detector: Detector, thresholds: Thresholds, tile: Tile, new_tracker: NewTracker
     ) -> Iterator[tuple[str, Detections]]:
-        if not self._folder:
-            return
         for origin, name in self._videos.items():
-            with self._deferring_faults():
+            with self._deferring_faults(), contextlib.ExitStack() as stack:
                 if not (source := detector.open_video(origin)):
                     continue
-                frames = detector.run_on_video(source, thresholds, tile)
-                results = terminal.counting(frames, source.length, "frames")
-                with (
-                    self._writer.writing(self._folder / _mp4_name(name)) as partial,
-                    _whole_video(partial, source.rate) as add,
-                ):
-                    for found in results if source.path else _until_interrupted(results):
-                        add(np.asarray(found.draw()))
-                        yield name, found
+                tracker = new_tracker(source.rate) if new_tracker else None
+                frames = detector.run_on_video(
+                    source, tracker.lowest if tracker else thresholds, tile
+                )
+                frames = terminal.counting(frames, source.length, "frames")
+                if self._folder:
+                    path = stack.enter_context(self._writer.writing(self._folder / _mp4_name(name)))
+                    add = stack.enter_context(video.open_writer(path, source.rate))
+                for found in frames if source.path else _until_interrupted(frames):
+                    found = tracker.update(found) if tracker else found
+                    if self._folder:
+                        add(np.asarray(tracker.draw(found) if tracker else found.draw()))
+                    yield name, found
+                self._counts.update(tracker.counts() if tracker else ())
 
     @contextlib.contextmanager
     def _deferring_faults(self) -> Iterator[None]:
@@ -239,10 +261,10 @@ class Labels:
     def add(self, name: str, image: Path, found: Detections) -> None:
         """An image with no detection is listed too, so that it can be labelled."""
         height, width = found.image_size
-        listed = {"id": len(self._images) + 1, "file_name": name}
+        about: dict[str, Any] = {"id": len(self._images) + 1, "file_name": name}
         if self._path:
-            listed["path"] = Path(os.path.relpath(image, self._path.parent.resolve())).as_posix()
-        self._images.append(listed | {"height": height, "width": width})
+            about["path"] = Path(os.path.relpath(image, self._path.parent.resolve())).as_posix()
+        self._images.append(about | {"height": height, "width": width})
         for field, _ in found.by_field():
             self._category_keys |= field.category()
         for label, result in zip(found.labels, found.to_coco(), strict=True):
@@ -295,17 +317,6 @@ def _until_interrupted(results: Iterator[Detections]) -> Iterator[Detections]:
                 return
     finally:
         signal.signal(signal.SIGINT, previous)
-
-
-@contextlib.contextmanager
-def _whole_video(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """OpenCV reports no failure to write, such as a full disk, so the file is opened afterwards."""
-    with video.open_writer(path, rate) as add:
-        yield add
-    try:
-        video.Video(path)  # an MP4 file's index comes last, and it does not open without that
-    except InputError as error:
-        raise OSError("the video was cut short, as by a full disk") from error
 
 
 def _mp4_name(name: str) -> str:

@@ -93,7 +93,8 @@ def detect(
     limit: int = resolved(settings.max_total_size, "postprocess.max_total_size")
     thresholds = settings.nms_iou_threshold, settings.score_threshold
     shapes = boxes if shapes is None else tf.gather(shapes, pairs // num_classes, batch_dims=1)
-    kept, real = suppress(shapes, scores, classes, limit, *thresholds)
+    groups = tf.zeros_like(classes) if settings.class_agnostic else classes
+    kept, real = suppress(shapes, scores, groups, limit, *thresholds)
     kept_boxes = tf.gather(boxes, kept, batch_dims=1)
     kept_classes = tf.gather(classes, kept, batch_dims=1)
     if settings.voting_iou is not None:

@@ -17,7 +17,7 @@ from configs.data import PixelFormat
 from dataloader import datasets, video
 from dataloader.formats import tfrecord
 from detection import cli
-from detection.inference import loading, predict
+from detection.inference import loading
 from detection.inference.detector import Detector
 from detection.storage import ownership
 from detection_fields.detections import Detections
@@ -197,13 +197,13 @@ def test_a_full_disk_leaves_the_earlier_conversion_whole(flag, here):
 
 def test_a_full_disk_does_not_pass_for_a_whole_video(tmp_path):
     frames = np.random.default_rng(0).integers(0, 255, (30, 128, 128, 3), np.uint8)
-    with predict._whole_video(tmp_path / "whole.mp4", 10) as add:
+    with video.open_writer(tmp_path / "whole.mp4", 10) as add:
         list(map(add, frames))
     assert video.Video(tmp_path / "whole.mp4").length == 30
     with (
-        pytest.raises(OSError, match="cut short"),
+        pytest.raises(OSError, match="too large"),
         room_for(20_000),
-        predict._whole_video(tmp_path / "cut.mp4", 10) as add,
+        video.open_writer(tmp_path / "cut.mp4", 10) as add,
     ):
         list(map(add, frames))
 
