@@ -3,6 +3,7 @@
 Names and defaults follow `official.legacy.detection`."""
 
 import difflib
+import shlex
 import typing
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,6 +31,13 @@ from configs.task import ImageSpec, Task
 from configs.training import Eval, Summary, Train
 
 S = TypeVar("S", bound=Section)
+_ELSEWHERE = {  # what other frameworks call a setting, and the same as one of our overrides
+    ("epochs", "num_epochs", "max_epochs"): "train.total_steps={} epochs",
+    ("steps", "num_steps", "max_iter"): "train.total_steps={}",
+    ("lr", "lr0", "base_lr", "learning_rate"): "train.learning_rate.init_learning_rate={}",
+    ("batch", "batch_size"): "train.batch_size={}",
+    ("imgsz", "img_size", "image_size", "input_size", "size"): "input.output_size=[{0},{0}]",
+}
 
 
 class StrategyConfig(Section):
@@ -196,7 +204,7 @@ def _messages(schema: type[Section], error: ValidationError) -> Iterator[str]:
         names = [str(part) for part in fault["loc"] if not isinstance(part, int)]
         reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
         if fault["type"] in ("extra_forbidden", "invalid_key"):
-            yield _unknown(".".join(names) or str(fault["loc"][0]), offered)
+            yield _unknown(".".join(names) or str(fault["loc"][0]), fault["input"], offered)
             continue
         while names and ".".join(names) not in fields:
             names.pop()
@@ -205,7 +213,9 @@ def _messages(schema: type[Section], error: ValidationError) -> Iterator[str]:
         if fault["type"] == "missing" and isinstance(fault["input"], dict):
             yield f"{key} must be given."
         elif fault["type"] == "model_type":
-            yield f"{key} is a group of settings, so it cannot be {fault['input']!r}."
+            advice = _as_ours(key.rpartition(".")[2], fault["input"])
+            refusal = f"{key} is a group of settings, so it cannot be {fault['input']!r}."
+            yield f"{refusal} {advice}".strip()
         elif fault["type"] == "value_error" and is_section:
             yield f"In {key or 'the settings'}, {reason}."
         else:
@@ -216,7 +226,21 @@ def _messages(schema: type[Section], error: ValidationError) -> Iterator[str]:
         yield f"{key} cannot be {given[key]!r}: expected {', or '.join(dict.fromkeys(reasons))}."
 
 
-def _unknown(key: str, known: list[str]) -> str:
-    misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)
-    return f"{key} is not a setting. Did you mean {nearest[0]}?"
+def _unknown(key: str, value: object, known: list[str]) -> str:
+    name = key.rpartition(".")[2]
+    if not isinstance(value, dict):  # a value cannot go to a section
+        known = [one for one in known if not any(other.startswith(f"{one}.") for other in known)]
+    misplaced = [other for other in known if other.rpartition(".")[2] == name]
+    nearest = difflib.get_close_matches(
+        key, misplaced or known, n=1, cutoff=0 if misplaced else 0.8
+    )
+    advice = f"Did you mean {nearest[0]}?" if nearest else "`detection settings auto` lists them."
+    return f"{key} is not a setting. {_as_ours(name, value) or advice}"
+
+
+def _as_ours(name: str, value: object) -> str:
+    """Advice for a number under a name that other frameworks have."""
+    for names, override in _ELSEWHERE.items():
+        if name in names and isinstance(value, int | float):
+            return f"Give --set {shlex.quote(override.format(value))}."
+    return ""

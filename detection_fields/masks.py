@@ -33,8 +33,10 @@ class Masks(Field):
     def check(self, records: Sequence[Record], origin: str) -> None:
         objects = [instance for record in records for instance in record.objects]
         if objects and not any(instance.mask for instance in objects):
-            advice = "set architecture.include_mask=false, or use faster_rcnn.yaml"
-            raise InputError(f"There are no masks in {origin}. To train on its boxes, {advice}.")
+            raise InputError(
+                f"There are no masks in {origin}. To train on its boxes, give --config "
+                "retinanet.yaml or faster_rcnn.yaml. `detection label --masks` outlines them."
+            )
 
     def load(self, record: Record, params: Params) -> np.ndarray:
         side, size = params.mask_crop_size or _SIDE, (record.height, record.width)

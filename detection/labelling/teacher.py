@@ -53,6 +53,9 @@ def check(params: Params, task: Task | None) -> None:
         return
     if not task:
         raise InputError("--teacher is for detectors, and this model has examples of its own.")
+    if not params.data.path:
+        advice = "With no labels at all, `detection label` makes some."
+        raise InputError(f"--teacher needs labelled images too. Give them as --data. {advice}")
     if settings.unlabelled and not Path(settings.unlabelled).is_dir():
         raise InputError(f"--unlabelled {settings.unlabelled} is no folder. Give one of images.")
 
