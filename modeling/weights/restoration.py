@@ -200,6 +200,20 @@ def _log_report(
     report: Report, weights: Weights, params: Params, class_layers: Container[str]
 ) -> None:
     line = f"Restored {len(report.restored)} variables from {weights.origin}"
+    # A backbone's weights lack the neck and the head, and hold a classifier that we do without.
+    is_pretrained = backbone_class(params).is_pretrained
+    is_usual = (
+        all(map(is_pretrained, report.restored))
+        and not any(map(is_pretrained, report.missing + report.skipped))
+        and not params.train.checkpoint.allow_partial_backbone
+    )
+    if is_usual:
+        log.info(
+            "Restored the whole backbone, %d variables, from %s",
+            len(report.restored),
+            weights.origin,
+        )
+        return
     for names, outcome in ((report.skipped, "skipped"), (report.missing, "missing there")):
         if names:
             line += f"; {len(names)} {outcome} ({some_of(_outermost(names, report.restored))})"

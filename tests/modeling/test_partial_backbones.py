@@ -58,11 +58,12 @@ def as_model(model, folder):
     return folder
 
 
-def test_a_classifier_and_the_stages_above_the_pyramid_are_reported_as_unused(tmp_path, caplog):
+def test_a_classifier_and_the_stages_above_the_pyramid_go_unused_without_alarm(tmp_path, caplog):
     report = restore(saved(timm_resnet([1, 1, 1, 1]), tmp_path), 10)
     assert len(report.restored) == 5 * (1 + 2 + 3 + 3)  # each convolution has a batch norm
     assert len(report.unused) == 5 * 3 + 2
-    assert "17 of its tensors unused (fc.bias, fc.weight, backbone/stage4/)" in caplog.text
+    assert "Restored the whole backbone, 45 variables" in caplog.text
+    assert ";" not in caplog.messages[-1]
 
 
 def test_a_resnet_34_goes_into_a_resnet_18_only_if_that_is_asked_for(tmp_path, caplog):
