@@ -2,6 +2,7 @@
 
 A `Duration` is `500` steps, `0.5 epochs`, `10 minutes` or `25%` of the run."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
@@ -116,6 +117,14 @@ def duration_in_steps(duration: int | str, steps_per_epoch: float, total_steps: 
         return duration
     steps = amount * {"step": 1, "epoch": steps_per_epoch, "%": total_steps / 100}[unit]
     return max(1, round(steps)) if steps else 0
+
+
+def period_in_steps(period: int | str, steps_per_epoch: float, total_steps: int) -> int | str:
+    """A share of the run is rounded up, so that its last turn is not just before the end."""
+    amount, unit = parse_duration(period)
+    if unit == "%":
+        return math.ceil(round(amount * total_steps / 100, 6))
+    return duration_in_steps(period, steps_per_epoch, total_steps)
 
 
 def _tidy_duration(duration: object) -> object:

@@ -24,12 +24,9 @@ from detection.training.executor import Executor, build_model
 _DURATIONS = (
     "train.learning_rate.warmup_steps",
     "train.learning_rate.decay_steps",
-    "train.log_every",
-    "train.checkpoint_every",
-    "eval.every",
-    "summary.histograms_every",
     "input.aug_plain_ending",
 )
+_PERIODS = "train.log_every", "train.checkpoint_every", "eval.every", "summary.histograms_every"
 _MILESTONES = "train.learning_rate.learning_rate_steps"
 _TRIAL_LENGTH = 10**6  # steps; so many that the trial stays at the start of its schedule
 _SLOW_STEPS = 2  # the first steps optimise the graph and fill buffers
@@ -63,13 +60,16 @@ def time_limit(length: int | str) -> float:
 def in_steps(params: Params, total_steps: int) -> Params:
     """The settings with every length and frequency in steps, except for those in minutes."""
 
+    lengths = params.train.steps_per_epoch, total_steps
+
     def steps(duration: int | str) -> int | str:
-        return section.duration_in_steps(duration, params.train.steps_per_epoch, total_steps)
+        return section.duration_in_steps(duration, *lengths)
 
     given = params.flattened()
     stages = [stage.as_dict() | {"at": steps(stage.at)} for stage in params.train.unfreeze]
     return params.replace({
         **{key: steps(given[key]) for key in _DURATIONS},
+        **{key: section.period_in_steps(given[key], *lengths) for key in _PERIODS},
         _MILESTONES: [steps(milestone) for milestone in given[_MILESTONES]],
         "train.unfreeze": stages,
         "train.total_steps": total_steps,

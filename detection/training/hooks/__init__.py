@@ -57,7 +57,7 @@ class Every(Trigger):
 
     def bind(self, steps_per_epoch: float, total_steps: int) -> None:
         self._span = section.parse_duration(
-            section.duration_in_steps(self._period, steps_per_epoch, total_steps)
+            section.period_in_steps(self._period, steps_per_epoch, total_steps)
         )
 
     def next_step(self, progress: Progress) -> int | None:
