@@ -22,7 +22,10 @@ def main() -> None:
     val = datasets.read(args.data).splits["val"]
 
     def row(name: str, path: Path, detector: Detector) -> None:
-        metrics, images = detector.evaluate(val).metrics, [each.path for each in val.records[:20]]
+        metrics, images = (
+            detector.evaluate_split(val).metrics,
+            [each.path for each in val.records[:20]],
+        )
         detector.predict(images[:4])
         started = time.monotonic()
         detector.predict(images)

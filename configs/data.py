@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
@@ -91,7 +91,10 @@ class PixelFormat:
 
 
 def listed(given: Places) -> list[str]:
-    places = [given] if isinstance(given, str | os.PathLike) else given
+    places = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for place in (places := list(places)):
+        if not isinstance(place, str | os.PathLike):
+            raise InputError(f"Give a path, or a list of paths, and no {type(place).__name__}.")
     return [os.fspath(place) for place in places]
 
 
@@ -108,6 +111,13 @@ def _is_convention(value: str) -> str:
     return value
 
 
+def _is_fold(value: str) -> str:
+    found = re.fullmatch(r"(\d+)/(\d+)", value)
+    if not (found and 1 <= int(found[1]) <= int(found[2]) > 1):
+        raise ValueError("one of several folds, counted from 1, such as 2/5")
+    return value
+
+
 class Data(Section):
     path: str | None = setting(None, "The training data (`--data`); null uses the demo set.")
     more_paths: tuple[str, ...] = setting((), "Further data sets that join it (`--data` again).")
@@ -121,6 +131,9 @@ class Data(Section):
     )
     rotated_boxes: Annotated[str, AfterValidator(_is_convention)] = setting(
         "auto", "How to read COCO boxes of five numbers, such as `centre degrees anticlockwise`."
+    )
+    fold: Annotated[str, AfterValidator(_is_fold)] | None = setting(
+        None, "The part of the train and val images to validate on, such as `2/5` (`--fold`)."
     )
     hold_out: Literal["auto", "content", "position"] = retired("auto")  # now in a run's `Lineage`
 

@@ -4,8 +4,9 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -18,6 +19,7 @@ SHIPPED = Path(__file__).parent
 AUTO = "auto"  # stands for the shipped recipe that will be picked once the data has been read
 # Maps whose keys are the user's own words. An override replaces them, where it merges sections.
 _WHOLE_VALUES = {"classes", "more_val", "backbone_options", "start_classes"}
+Overrides = Iterable[str] | Mapping[str, Any]
 _Layers = dict[Path | str, Tree]  # each recipe's own settings, in the order in which they apply
 
 
@@ -25,10 +27,11 @@ def shipped_recipes() -> list[str]:
     return sorted(path.name for path in SHIPPED.glob("*.yaml"))
 
 
-def read(recipe: str | os.PathLike[str] | Tree, overrides: Iterable[str] = ()) -> Tree:
+def read(recipe: str | os.PathLike[str] | Tree, overrides: Overrides = ()) -> Tree:
     """The recipe on top of those it extends, and the overrides on top of that.
 
     An override is `KEY=VALUE`, several such with commas between, a YAML or JSON map, or a file.
+    A dictionary of values by dotted key serves as well.
     A tree that builds on `auto` keeps its `extends: auto`. Where a recipe extends a list of others,
     they apply in turn, and one that several of them extend applies once, before them all.
     """
@@ -36,9 +39,21 @@ def read(recipe: str | os.PathLike[str] | Tree, overrides: Iterable[str] = ()) -
         tree = _joined(_extended(recipe, Path(), ()))
     else:
         tree = _joined(_read_named(str(recipe), Path(), ()))
-    for override in overrides:
-        tree = merge(tree, _parse_override(override))
-    return tree
+    return functools.reduce(merge, _as_trees(overrides), tree)
+
+
+def _as_trees(overrides: Overrides) -> Iterator[Tree]:
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            yield legacy.translate(nested(str(key), value))
+        return
+    is_list = isinstance(overrides, Iterable) and not isinstance(overrides, str)
+    for override in overrides if is_list else [overrides]:
+        if not isinstance(override, str | os.PathLike):
+            fits = 'a dictionary like {"seed": 1}, or a list like ["seed=1"]'
+            raise InputError(f"An override cannot be a {type(override).__name__}. Give {fits}.")
+        yield _parse_override(os.fspath(override))
 
 
 def merge(base: Tree, top: Tree) -> Tree:

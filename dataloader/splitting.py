@@ -1,4 +1,4 @@
-"""Keeps training images apart from scored ones, and holds out a tenth where none are scored."""
+"""Keeps training images apart from scored ones, and holds out a tenth of them, or a fold."""
 
 import hashlib
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from configs.errors import log
+from configs.errors import InputError, log
 from dataloader import identity
 from dataloader.checks import near_copies
 from dataloader.reading.folder import grouped
@@ -38,14 +38,18 @@ def without_leaks(train: Split, scored: dict[str, Split]) -> tuple[Split, dict[s
             "Every training image, or its source, is in %s, so that split is not used as one.", name
         )
         if name == "val":
-            others = split.without(identity.repeats(split.records, of=train.records)).records
-            taken = {record.id for record in train.records}
-            others = [
-                replace(record, id=str(record.path)) if record.id in taken else record
-                for record in others
-            ]
-            train = Split([*train.records, *others], split.category_ids | train.category_ids)
+            train = pooled(train, split)
     return train, kept
+
+
+def pooled(train: Split, val: Split) -> Split:
+    """The images of both, each once."""
+    others = val.without(identity.repeats(val.records, of=train.records)).records
+    taken = {record.id for record in train.records}
+    others = [
+        replace(record, id=str(record.path)) if record.id in taken else record for record in others
+    ]
+    return Split([*train.records, *others], val.category_ids | train.category_ids)
 
 
 def as_trained_on(data: DataSet) -> DataSet:
@@ -78,38 +82,62 @@ def hold_out_tenth(
     return split.without(held_out), split.without(set(range(count)) - held_out)
 
 
+def hold_out_fold(
+    split: Split, seed: int, fold: str, barred: Collection[int] = ()
+) -> tuple[Split, Split]:
+    """The training images, and those of the fold `K/N`. Similar images share a fold."""
+    number, count = map(int, fold.split("/"))
+    groups, checksums = _groups(split, DATA_VERSION), _checksums(split)
+    groups = [kept for rows in groups if (kept := [row for row in rows if row not in barred])]
+    if len(groups) < count:
+        fault = f"The data has {len(groups)} distinct scenes to validate on"
+        raise InputError(f"{fault}, which is too few for --fold {fold}. Give fewer folds.")
+    folds: list[set[int]] = [set() for _ in range(count)]
+    for rows in sorted(groups, key=lambda rows: (-len(rows), _draw(seed, rows, checksums))):
+        min(folds, key=len).update(rows)
+    held_out = folds[number - 1]
+    return split.without(held_out), split.without(set(range(len(checksums))) - held_out)
+
+
 def _by_content(
     split: Split, seed: int, barred: Collection[int], preferred: Collection[int], version: int
 ) -> set[int]:
     """Assigns each group of similar images by its hash, so renaming or adding images moves none."""
-    records = split.records
-    checksums = [
-        identity.name_checksum(record) if record.stored else checksum
-        for record, checksum in zip(records, identity.checksums(records), strict=True)
-    ]
-    sources = _same_source(split) if version > 1 else [[row] for row in range(len(records))]
-    groups = near_copies.scenes(records, sources)
-    if len(groups) < 2:  # a single scene must be divided; AP_without_near_copies shows the effect
-        groups = sources
+    groups = _groups(split, version)
     if len(groups) < 2:
         return set()
+    checksums = _checksums(split)
 
     def hashed(rows: list[int]) -> float:
-        """A number in [0, 1) that depends only on the seed and the group's content."""
-        if any(row in preferred for row in rows):
-            return 0
-        digest = hashlib.sha256(f"{seed} {min(checksums[row] for row in rows)}".encode()).digest()
-        return int.from_bytes(digest[:6]) / 2**48
+        return 0 if any(row in preferred for row in rows) else _draw(seed, rows, checksums)
 
     groups = [kept for rows in groups if (kept := [row for row in rows if row not in barred])]
     chosen = [rows for rows in groups if hashed(rows) < _SHARE]
-    held_out, limit = set[int](), _AT_MOST * len(records)
+    held_out, limit = set[int](), _AT_MOST * len(split.records)
     for rows in sorted(chosen, key=lambda rows: (len(rows), hashed(rows))):
         if len(held_out) + len(rows) <= limit:
             held_out.update(rows)
     # If no group was chosen, take the one of the lowest hash that fits, or else the smallest.
     fallback = min(groups, key=lambda rows: (max(len(rows), limit), hashed(rows)), default=[])
     return held_out or set(fallback)
+
+
+def _groups(split: Split, version: int) -> list[list[int]]:
+    """The rows of each scene. A single one is divided; AP_without_near_copies shows the effect."""
+    sources = _same_source(split) if version > 1 else [[row] for row in range(len(split.records))]
+    scenes = near_copies.scenes(split.records, sources)
+    return scenes if len(scenes) > 1 else sources
+
+
+def _checksums(split: Split) -> list[str]:
+    pairs = zip(split.records, identity.checksums(split.records), strict=True)
+    return [identity.name_checksum(record) if record.stored else own for record, own in pairs]
+
+
+def _draw(seed: int, rows: list[int], checksums: list[str]) -> float:
+    """A number in [0, 1) that depends only on the seed and the group's content."""
+    digest = hashlib.sha256(f"{seed} {min(checksums[row] for row in rows)}".encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48
 
 
 def _same_source(split: Split) -> list[list[int]]:

@@ -1,14 +1,17 @@
 """From a recipe to validated settings, and from their `type` to the model's class."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from configs import candidates, legacy, recipes, schema, user_code
+from configs import candidates, recipes, schema, user_code
 from configs.data import Place, Places, is_url, listed
 from configs.detr import DetrParams, DFineParams
 from configs.errors import InputError
 from configs.mask_rcnn import MaskRCNNParams
+from configs.recipes import Overrides
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params
 from configs.task import Task
@@ -27,14 +30,25 @@ BUILT_IN: dict[str, tuple[type[Params], str]] = {
 }
 
 
-def load_params(
-    recipe: str | os.PathLike[str] | dict[str, Any], overrides: Iterable[str] = ()
-) -> Params:
-    """The settings of a recipe with `KEY=VALUE` overrides.
+Recipe = Place | dict[str, Any] | Params
 
-    The recipe is a path, a shipped name, or a dictionary of what its YAML would hold. With `auto`,
-    they are those of the first candidate until `train` has seen the data and picked a recipe.
+
+def load_params(recipe: Recipe, overrides: Overrides = ()) -> Params:
+    """The settings of a recipe with overrides: `{"seed": 1}` or `["seed=1"]`.
+
+    A recipe is a path, a shipped name, a dictionary of what its YAML would hold, `Params`, or a
+    `ParamsDict` of the Model Garden. Every function that takes one takes them all. With `auto`,
+    the settings are those of the first candidate until `train` has seen the data.
     """
+    if isinstance(recipe, Params) and not overrides:
+        return recipe
+    if isinstance(recipe, Params) and recipe.asked is not None:
+        recipe = recipe.asked | {"extends": recipes.AUTO}
+    elif hasattr(recipe, "as_dict"):
+        recipe = recipe.as_dict()
+    elif not isinstance(recipe, str | os.PathLike | dict):
+        fits = "a name such as 'auto', a YAML file, a dictionary, or what load_params returns"
+        raise InputError(f"A recipe cannot be a {type(recipe).__name__}. Give {fits}.")
     source = "The recipe" if isinstance(recipe, dict) else recipe
     tree = recipes.read(recipe, overrides)
     if tree.pop("extends", None) == recipes.AUTO:
@@ -42,11 +56,26 @@ def load_params(
     return from_tree(tree, source)
 
 
-def as_params(params: Any) -> Params:
-    """Ours as they are; a `ParamsDict` of the Model Garden, translated."""
-    if isinstance(params, Params):
-        return params
-    return from_tree(legacy.translate(params.as_dict()), "params")
+def shortcuts(
+    minutes: float | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    size: int | Sequence[int] | None = None,
+    fold: str | None = None,
+) -> dict[str, Any]:
+    """The overrides that these flags of `detection train` stand for."""
+    if minutes is not None and epochs is not None:
+        raise InputError("--minutes and --epochs each set the run's length. Give one of them.")
+    given: dict[str, Any] = {"train.batch_size": batch_size, "data.fold": fold}
+    for unit, amount in {"minutes": minutes, "epochs": epochs}.items():
+        if amount is not None:
+            if not (isinstance(amount, Real) and 0 < amount < math.inf):
+                raise InputError(f"--{unit} cannot be {amount}: give a number above 0.")
+            given["train.total_steps"] = f"{amount:g} {unit}"
+    if size is not None:
+        sides = list(size) if isinstance(size, Sequence) else [size]
+        given["input.output_size"] = sides * 2 if len(sides) == 1 else sides
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def from_tree(tree: dict[str, Any], source: object) -> Params:
@@ -104,27 +133,25 @@ def with_arguments(
     val_data: Place | None = None,
     images: Place | None = None,
     model_dir: Place | None = None,
-    minutes: float | None = None,
     teacher: Place | None = None,
     unlabelled: Place | None = None,
 ) -> Params:
-    """The settings with the flags of `detection train` written into them."""
+    """The settings with the paths of `detection train` written into them."""
 
     def absolute(path: Place | None) -> str | None:
-        if path is None or is_url(path):
-            return None if path is None else str(path)
-        return os.path.abspath(os.path.expanduser(path))
+        if path is None:
+            return None
+        (text,) = listed(path)
+        return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
 
     given = [] if data is None else list(dict.fromkeys(listed(data)))
     if "" in given:
         raise InputError("--data is empty. Give a data set, or leave it out for the demo set.")
-    if minutes is not None and not 0 < minutes < float("inf"):
-        raise InputError(f"--minutes cannot be {minutes}: give a number above 0.")
     # Validation data and images that a recipe names belong to the recipe's own data.
     where = params.data
     paths = [absolute(path) for path in given or where.paths]
     same = not where.path or absolute(where.path) in paths
-    return params.replace({
+    changes = {
         "data.path": next(iter(paths), None),
         "data.more_paths": paths[1:],
         "teacher.path": absolute(teacher or params.teacher.path),
@@ -134,5 +161,7 @@ def with_arguments(
         "data.more_val": {name: absolute(path) for name, path in where.more_val.items()},
         "eval.val_json_file": absolute(params.eval.val_json_file or None) or "",
         "model_dir": os.fspath(model_dir or params.model_dir),
-        **({"train.total_steps": f"{minutes:g} minutes"} if minutes else {}),
-    })  # fmt: skip
+    }
+    if where.fold and changes["data.val_path"]:
+        raise InputError("--fold and --val_data each give the validation images. Give one of them.")
+    return params.replace(changes)

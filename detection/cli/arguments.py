@@ -71,11 +71,18 @@ def build_parser() -> argparse.ArgumentParser:
     several: dict[str, Any] = {"action": "append", "metavar": "PATH"}
     train = command("train", "Train, evaluate and save a model.")
     train.epilog = "`detection settings RECIPE` lists every setting with its value and meaning."
+    train.usage = "%(prog)s --config RECIPE [--data PATH] [--model_dir RUN] [option ...]"
     train.add_argument("--config", metavar="RECIPE", help=_RECIPE)
     train.add_argument("--data", **several, help=f"{_DATA}; without it, a demo set")
     train.add_argument("--val_data", metavar="PATH", help="a separate validation data set")
     train.add_argument("--model_dir", metavar="RUN", help="the run's folder; an old run resumes")
     train.add_argument("--minutes", type=float, metavar="M", help="train for about this long")
+    train.add_argument("--epochs", type=float, metavar="N", help="or for so many epochs")
+    train.add_argument("--batch_size", type=int, metavar="N", help="the images in a step")
+    meaning = "the side of the model's input, or its height and width"
+    train.add_argument("--size", nargs="+", type=int, metavar="SIDE", help=meaning)
+    meaning = "cross-validate: hold out this part of the train and val images, as in 2/5"
+    train.add_argument("--fold", metavar="K/N", help=meaning)
     train.add_argument("--resume_from", metavar="CHECKPOINT", help="a name, step, pattern or best")
     train.add_argument("--teacher", metavar="MODEL", help="a larger model to learn from too")
     train.add_argument("--unlabelled", metavar="DIR", help="images for the teacher to label")
@@ -133,6 +140,14 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument("--size", nargs="+", type=int, metavar="SIDE", help=meaning)
         meaning = "the overlap above which the weaker of two boxes is dropped"
         subparser.add_argument("--nms_iou", type=float, metavar="IOU", help=meaning)
+        meaning = "drop the weaker of two such boxes even if their classes differ"
+        subparser.add_argument("--agnostic_nms", action="store_true", help=meaning)
+    meaning = "follow each object through a video, and count it once"
+    predict.add_argument("--track", action="store_true", help=meaning)
+    meaning = "track, and count only the objects that cross this line, in pixels"
+    predict.add_argument(
+        "--line", nargs=4, type=float, metavar=("X0", "Y0", "X1", "Y1"), help=meaning
+    )
     meaning = "predict on tiles, by default as large as the training images or crops"
     optional_side: dict[str, Any] = {"nargs": "?", "type": int, "const": True, "default": None}
     predict.add_argument("--tile", metavar="SIDE", help=meaning, **optional_side)
@@ -189,7 +204,7 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "--format", help="which labels to read, where a folder holds several"
         )
-    for subparser in (evaluate, compare, score, inspect, doctor):
+    for subparser in (evaluate, predict, compare, score, inspect, doctor):
         subparser.add_argument("--json", action="store_true", help="print one JSON object")
     meaning = "replace files other than this command's own unchanged output"
     for subparser in (inspect, evaluate, predict, export, compare, suggest, report):
@@ -202,8 +217,9 @@ def _add_device_and_legacy_flags(train: argparse.ArgumentParser) -> None:
     for flag, key in _SETTING_FLAGS.items():
         optional: dict[str, Any] = {"nargs": "?", "const": "true"} if flag == "enable_xla" else {}
         group.add_argument(f"--{flag}", metavar="VALUE", help=f"sets {key}", **optional)
-    group.add_argument("--noenable_xla", nargs=0, const="false", dest="enable_xla")
-    group.add_argument("--mode", choices=["train", "eval", "eval_once"], default="train")
+    group.add_argument("--noenable_xla", nargs=0, const="false", dest="enable_xla", help="no XLA")
+    modes = ["train", "eval", "eval_once"]
+    group.add_argument("--mode", choices=modes, default="train", help="eval follows a run")
     group.add_argument("--model", help="retinanet or mask_rcnn: its legacy default is the recipe")
     group.add_argument("--config_file", metavar="FILE", help="settings on top of the recipe")
     group.add_argument("--checkpoint_path", metavar="PATH", help="what eval_once scores")

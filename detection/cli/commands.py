@@ -24,6 +24,7 @@ _NOISE = 0.01  # a change by less than this share of a metric's value is no tren
 def run_train(args: Namespace) -> None:
     params = settings.load_params(*arguments.recipe_and_overrides(args))
 
+    from detection.data.splits import AGREEMENT
     from detection.training.train import train
 
     if args.mode != "train":
@@ -41,11 +42,10 @@ def run_train(args: Namespace) -> None:
         args.model_dir,
         val_data=args.val_data,
         images=args.images,
-        minutes=args.minutes,
-        resume_from=args.resume_from,
-        **_flags(args, "teacher unlabelled trust"),
+        **_flags(args, "minutes epochs batch_size size fold resume_from teacher unlabelled trust"),
     )
-    terminal.say(f"\n{terminal.metrics_table(run.metrics)}\n\n{closing_summary(run)}")
+    heading = f"{AGREEMENT}\n" if run.is_agreement else ""
+    terminal.say(f"\n{heading}{terminal.metrics_table(run.metrics)}\n\n{closing_summary(run)}")
 
 
 def _evaluate_checkpoints(params: Params, args: Namespace) -> None:
@@ -74,7 +74,7 @@ def run_inspect(args: Namespace) -> None:
 def run_eval(args: Namespace) -> None:
     from detection.evaluation.evaluate import evaluate
 
-    options = _flags(args, "split out images format size nms_iou trust overwrite")
+    options = _flags(args, "split out images format size nms_iou agnostic_nms trust overwrite")
     _print_metrics(evaluate(args.model, args.data, **options), args.json)
 
 
@@ -99,7 +99,11 @@ def run_predict(args: Namespace) -> None:
         int(word) if word.isdecimal() and not os.path.exists(word) else word for word in args.images
     ]
     options = _flags(args, "to_coco min_score classes min_precision data tile size nms_iou")
-    predict(args.model, given, args.out, **options, **_flags(args, "trust overwrite"))
+    options |= _flags(args, "agnostic_nms track line trust overwrite")
+    found = predict(args.model, given, args.out, **options)
+    width = max(map(len, found["counts"]), default=0)
+    rows = (f"{name.ljust(width)}  {count}" for name, count in found["counts"].items())
+    terminal.say(json.dumps(found) if args.json else "\n".join(rows) or "No objects.")
 
 
 def run_suggest(args: Namespace) -> None:
@@ -112,7 +116,7 @@ def run_export(args: Namespace) -> None:
     from detection.exporting.export import export
 
     options = _flags(args, "precision data trust overwrite input_size batch no_nms size nms_iou")
-    options |= _flags(args, "per_tile")
+    options |= _flags(args, "per_tile agnostic_nms")
     export(args.model, args.format, args.out, **options)
 
 

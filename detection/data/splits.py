@@ -78,6 +78,10 @@ class Splits:
     lineage: Lineage = field(default_factory=Lineage)
     is_trained_on: bool = True
 
+    @property
+    def is_agreement(self) -> bool:
+        return bool(self.evaluated["val"].model_labelled_rows())
+
     @without_gc()
     def manifest(self, task: Task) -> Manifest:
         height, width = np.median(statistics.image_sizes(self.train), axis=0).astype(int).tolist()
@@ -159,6 +163,8 @@ def read(
     if where.rotated_boxes == "auto" and lineage.version > 1:
         where = where.replace({"rotated_boxes": data.rotated_boxes})
     train, scored = _own_splits(data, path)
+    if where.fold and "val" in scored:
+        train = splitting.pooled(train, scored.pop("val"))
     apart = ({"val": where.val_path} if where.val_path else {}) | where.more_val
     for name, other in apart.items():
         more = open_data(other, where, *options, is_further=True)
@@ -240,14 +246,18 @@ def _divide(
         barred = unfit_rows(train, path)
         preferred = lineage.labelled_rows(train)
         rule = params.seed, lineage.hold_out, barred, preferred - barred, lineage.version
-        train, tenth = splitting.hold_out_tenth(train, *rule)
+        if fold := params.data.fold:
+            train, tenth = splitting.hold_out_fold(train, params.seed, fold, barred)
+        else:
+            train, tenth = splitting.hold_out_tenth(train, *rule)
         if tenth.records and lineage.version > 1:
             train = train.without(identity.copies(train.records, of=tenth.records))
         if not (train.records and tenth.records):
             fault = f"no image to hold out, since {_UNFIT}" if barred else _ONE_IMAGE
             raise InputError(f"{path} has {fault}. Give other labelled images as --val_data.")
         scored = {"val": tenth} | scored
-        log.info("No validation data: %d of the training images are held out.", len(tenth.records))
+        reason = f"Fold {fold}" if fold else "No validation data"
+        log.info("%s: %d of the training images are held out.", reason, len(tenth.records))
     if scored["val"].model_labelled_rows():
         log.warning(AGREEMENT)
     return train, scored, tenth

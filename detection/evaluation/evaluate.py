@@ -17,7 +17,7 @@ from modeling.weights.model_folder import ModelFolder
 
 
 def evaluate(
-    model: Place,
+    model: loading.AnyModel,
     data: Places | None = None,
     *,
     split: str | None = None,
@@ -26,6 +26,7 @@ def evaluate(
     format: str | None = None,
     size: loading.Size = None,
     nms_iou: float | None = None,
+    agnostic_nms: bool = False,
     trust: bool = False,
     overwrite: bool = False,
 ) -> Metrics:
@@ -33,9 +34,10 @@ def evaluate(
     terminal.show_messages()
     results, paths = local_path(out, "--out") if out else None, listed(data or ())
     loading.check_overrides(size, nms_iou)
+    name = loading.name_of(model)
 
     def claimed(inputs: Iterable[Path]) -> Writer:
-        writer = Writer("eval", overwrite, itertools.chain([model, *paths], inputs))
+        writer = Writer("eval", overwrite, itertools.chain([name, *paths], inputs))
         if results:
             writer.claim(results, "--out")
         return writer
@@ -45,9 +47,9 @@ def evaluate(
         from detection.evaluation.sources import evaluate_on_own_examples
 
         if size or nms_iou is not None:
-            raise InputError(f"{model} is no detector, so it takes neither --size nor --nms_iou.")
+            raise InputError(f"{name} is no detector, so it takes neither --size nor --nms_iou.")
         writer = claimed([])
-        evaluation = evaluate_on_own_examples(model, trust, paths, split)
+        evaluation = evaluate_on_own_examples(name, trust, paths, split)
     elif not paths:
         raise InputError("Give the labelled images to evaluate on, with --data.")
     else:
@@ -57,8 +59,8 @@ def evaluate(
         opened = splits.open_data(paths, where, crowds_as_objects=training.crowds_as_objects)
         writer = claimed(splits.files_of(opened))
         scored = splits.to_score(opened, splits.named(paths), split, [training.provenance])
-        detector = loading.load(model, trust, size=size, nms_iou=nms_iou)
-        evaluation = detector.evaluate(scored)
+        detector = loading.load(model, trust, size=size, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
+        evaluation = detector.evaluate_split(scored)
     if results:
         with writer.writing(results) as partial:
             partial.write_text(files.to_json(evaluation.predictions), "utf-8")

@@ -19,6 +19,7 @@ from detection import terminal
 from detection.exporting import tflite_metadata, verification
 from detection.exporting.formats import FORMATS, Content
 from detection.inference import loading
+from detection.inference.detector import Detector
 from detection.inference.exported import Exported, Signature, import_onnx_extra
 from detection.storage.writer import Writer, local_path
 from modeling.weights import published
@@ -33,7 +34,7 @@ _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "assets", "assets.extra", "v
 
 
 def export(
-    model: Place,
+    model: loading.AnyModel,
     format: str,
     out: Place,
     *,
@@ -47,15 +48,19 @@ def export(
     per_tile: bool = False,
     size: loading.Size = None,
     nms_iou: float | None = None,
+    agnostic_nms: bool = False,
 ) -> Path:
     """The arguments are those of `detection export`. `data` is a data set or a folder of images."""
     terminal.show_messages()
     out = Path(os.path.abspath(local_path(out, "--out")))
     _check_arguments(format, precision, input_size, batch)
     sides = loading.check_overrides(size, nms_iou)
-    writer = Writer("export", overwrite, [model, *listed(data or ())])
+    writer = Writer("export", overwrite, [name := loading.name_of(model), *listed(data or ())])
     _claim(writer, out, format)
-    stored = published.require(model)
+    stored = model.as_model() if isinstance(model, Detector) else published.require(name)
+    if not stored:
+        raise InputError(f"{name} is no model of ours. Give the run that it came from.")
+    agnostic_nms |= getattr(model, "agnostic_iou", None) is not None
     if format == "mediapipe":
         _check_for_mediapipe(stored, {"--no_nms": no_nms, "--batch": batch > 1})
     _check_tiles(stored.settings().get("input", {}).get("tile"), input_size, per_tile)
@@ -81,7 +86,15 @@ def export(
             record.name if record else None,
         )
         with tf.device("CPU"):  # a GPU is to change neither the file nor its check
-            loaded = predictor.load(model, trust, precision="float32", size=sides, nms_iou=nms_iou)
+            loaded = predictor.load(
+                name,
+                trust,
+                precision="float32",
+                size=sides,
+                nms_iou=nms_iou,
+                agnostic_nms=agnostic_nms,
+                stored=stored,
+            )
             with writer.writing(out) as partial:
                 if not (verdicts := conversion.write_and_compare(loaded, partial)):
                     log.info("Nothing is detected, so the best candidates are compared.")

@@ -82,7 +82,7 @@ def check_stretching(model: "Predictor", file: Exported, samples: Samples) -> No
         return
     if samples.labelled and samples.labelled.class_counts().keys() & model.renames.keys():
         split = samples.labelled.sample(_TO_SCORE)
-        ours, theirs = (each.evaluate(split).metrics["AP"] or 0 for each in (model, file))
+        ours, theirs = (each.evaluate_split(split).metrics["AP"] or 0 for each in (model, file))
         figures = f"AP goes from {ours:.3f} to {theirs:.3f} on {len(split.records)} labelled images"
         is_harmless = ours - theirs <= _MOST_LOST_AP
     else:

@@ -28,17 +28,19 @@ from dataloader.reading.folder import files_under, image_files
 from detection import terminal
 from detection.inference import tiles
 from detection_fields import fields
+from detection_fields.boxes import iou
 from detection_fields.detections import DEFAULT_MIN_SCORE, Detections
+from detection_fields.matching import same_class
 from detection_fields.records import Record, Split
 from modeling.metrics.coco_evaluator import CocoEvaluator
-from modeling.metrics.evaluator import Evaluation, Precisions
-from modeling.weights.model_folder import Manifest
+from modeling.metrics.evaluator import Evaluation, Metrics, Precisions
+from modeling.weights.model_folder import Manifest, ModelFolder
 
 if TYPE_CHECKING:
-    from detection.data.provenance import Provenance
+    from detection.inference.loading import Training
 
 T = TypeVar("T")
-Picture: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
+Picture: TypeAlias = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
 Pictures: TypeAlias = Picture | int | Iterable[Picture | int]
 VideoSource: TypeAlias = video.Video | video.Camera
 Classes: TypeAlias = str | Iterable[str] | None
@@ -47,6 +49,7 @@ MinScore: TypeAlias = float | Mapping[str, float] | None
 Thresholds: TypeAlias = Mapping[str, float]  # the lowest score to keep, of every class
 
 NEVER = math.inf  # the threshold of a class that is left out
+AGNOSTIC_IOU = 0.6  # above it, two boxes of different classes are one object
 _OTHER_CLASSES = "*"
 
 
@@ -60,8 +63,11 @@ class Detector(abc.ABC):
     tile_size: tuple[int, int] | None = None  # of the crops that it is trained on, if any
     input_size: tuple[int, int] | None = None
     crowds_as_objects = False
-    # `load` sets it. Only scoring needs the images that a model has trained on.
-    read_provenance: "Callable[[], Provenance] | None" = None
+    # `load` sets these. Only scoring needs the images that a model has trained on.
+    origin: str | None = None
+    is_as_stored = False
+    agnostic_iou: float | None = None
+    read_training: "Callable[[], Training] | None" = None
 
     def __init__(
         self,
@@ -126,9 +132,9 @@ class Detector(abc.ABC):
         classes: Classes = None,
         min_precision: float | None = None,
     ) -> Any:
-        """Detects the objects in a file, a PIL image, or pixels [height, width, bands].
+        """Detects the objects in a file or its bytes, a PIL image, or pixels.
 
-        Pixels are uint8 RGB, or of the type and bands that the model is trained on. For a folder,
+        Pixels are [height, width, bands]: uint8 RGB or grey, or like the model's own. For a folder,
         a video or several images it gives a list, as `stream` would one by one. By default a model
         tiles if it is trained on tiles. `tile` is True for tiles the size of its training images or
         crops, their side in pixels, or False for none. `thresholds` explains the other arguments.
@@ -163,8 +169,8 @@ class Detector(abc.ABC):
         """
         thresholds = self.thresholds(min_score, classes, min_precision)
         check_tile(tile)
-        is_one = isinstance(images, str | os.PathLike | Image.Image | int)
-        sources: Any = [images] if is_one or getattr(images, "ndim", 0) == 3 else images
+        is_one = isinstance(images, str | os.PathLike | bytes | Image.Image | int)
+        sources: Any = [images] if is_one or getattr(images, "ndim", 0) in (2, 3) else images
         groups: Any = [sources] if isinstance(sources, Sized) else ([source] for source in sources)
         return (found for group in groups for found in self._stream(group, thresholds, tile))
 
@@ -195,8 +201,17 @@ class Detector(abc.ABC):
         left_out = dict.fromkeys(self.class_names, NEVER)
         return left_out | {name: min_score.get(name, default) for name in chosen}
 
-    def evaluate(self, split: Split) -> Evaluation:
-        """Classes are matched by name, and results carry the split's own ids."""
+    def evaluate(self, data: Places, split: str | None = None) -> Metrics:
+        """Its metrics on labelled data, as `detection eval --json` prints them."""
+        terminal.show_messages()
+        return self.evaluate_split(self._to_score(data, split)).metrics
+
+    def as_model(self) -> ModelFolder | None:
+        # Its settings and weights as they are now, if it is a `Model` of ours.
+        return None
+
+    def evaluate_split(self, split: Split) -> Evaluation:
+        # Classes are matched by name, and results carry the split's own ids.
         split, evaluator = self.in_our_classes(split), CocoEvaluator(task=self.task)
         evaluator.reset(coco.to_coco(split, self.task))
         for row, found in enumerate(self.run_on_records(split.records, self.thresholds(0))):
@@ -261,6 +276,8 @@ class Detector(abc.ABC):
             for (image, path), found in zip(batch, results, strict=True):
                 needed = np.array([thresholds[name] for name in found.labels], np.float32)
                 kept = found.scores >= needed
+                if self.agnostic_iou is not None:
+                    kept = best_of_each_object(found, kept, self.agnostic_iou)
                 yield replace(
                     found if kept.all() else found[kept],
                     path=path,
@@ -299,15 +316,20 @@ class Detector(abc.ABC):
     def _read(self, image: Picture) -> tuple[np.ndarray, Path | None]:
         if isinstance(image, str | os.PathLike):
             return self.intake(images.read_image(Path(image)), image), Path(image)
+        if isinstance(image, bytes | bytearray):
+            return self.intake(images.decode_file(bytes(image), "The bytes"), "An image"), None
         pixels = images.from_pil(image) if isinstance(image, Image.Image) else np.asarray(image)
         must_be_rgb = self.pixel_format is None and not isinstance(image, Image.Image)
-        if self.pixel_format and pixels.ndim == 2:
-            pixels = pixels[..., None]
+        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+        if pixels.shape[2:] == (1,) and pixels.dtype == np.uint8 and self.intake.layout == RGB:
+            pixels = pixels.repeat(3, axis=2)
         is_image = pixels.ndim == 3 and pixels.size and pixels.dtype.kind in "uif"
         if not is_image or (must_be_rgb and layout_of(pixels) != RGB):
             dtype, bands = self.intake.layout
             wanted = f"{dtype}{' RGB' if must_be_rgb else ''} [height, width, {bands}]"
-            raise InputError(f"An image must be {wanted}, not {pixels.dtype} {pixels.shape}.")
+            given = f"{pixels.dtype} {pixels.shape}" if pixels.ndim else type(image).__name__
+            others = "A path, a file's bytes or a PIL image serves too."
+            raise InputError(f"An image must be {wanted}, not {given}. {others}")
         return self.intake(pixels, "An image"), None
 
     def _tile_size(self, tile: Tile) -> tuple[int, int] | None:
@@ -330,19 +352,31 @@ class Detector(abc.ABC):
             by_tile += self.detect(batch, min_score / 2)
         return tiles.merge(by_tile, windows, min_score)
 
+    def _to_score(self, data: Places, split: str | None = None) -> Split:
+        from detection.data import splits
+
+        known = [self.read_training()] if self.read_training else []
+        conventions = known[0].conventions if known else Data()
+        opened = splits.open_data(data, conventions, crowds_as_objects=self.crowds_as_objects)
+        return splits.to_score(opened, splits.named(data), split, [run.provenance for run in known])
+
     def _precisions(self, data: Places | None) -> list[Precisions]:
         precisions = self.manifest.precisions
         if data:
-            from detection.data import splits
-
-            provenance = [self.read_provenance()] if self.read_provenance else []
-            opened = splits.open_data(data, Data(), crowds_as_objects=self.crowds_as_objects)
-            split = splits.to_score(opened, splits.named(data), None, provenance)
-            precisions = self.evaluate(split).precisions
+            precisions = self.evaluate_split(self._to_score(data)).precisions
         if not precisions or len(precisions) != len(self.class_names):
             fault = "This model does not hold its precision on validation data"
             raise InputError(f"{fault}. For --min_precision, give labelled images with --data.")
         return precisions
+
+
+def best_of_each_object(found: Detections, kept: np.ndarray, min_iou: float) -> np.ndarray:
+    """Class-agnostic NMS among the `kept` rows. Within a class, the model's own NMS stands."""
+    rivals = (iou(found.boxes, found.boxes) > min_iou) & ~same_class(found.labels, found.labels)
+    kept = kept.copy()
+    for row in np.flatnonzero(rivals.any(axis=1)):
+        kept[row] &= not (kept[:row] & rivals[row, :row]).any()
+    return kept
 
 
 def check_tile(tile: Tile) -> None:

@@ -1,5 +1,6 @@
 """`detection.load`: opens a model, an export or a user's detector, with no needless TensorFlow."""
 
+import copy
 import inspect
 import json
 import os
@@ -15,7 +16,7 @@ from configs.errors import InputError
 from configs.schema import validate
 from detection import settings
 from detection.inference import exported
-from detection.inference.detector import Detector
+from detection.inference.detector import AGNOSTIC_IOU, Detector
 from detection.trust import check_classes
 from modeling.weights import published
 from modeling.weights.model_folder import ModelFolder
@@ -23,6 +24,7 @@ from modeling.weights.model_folder import ModelFolder
 if TYPE_CHECKING:
     from detection.data.provenance import Provenance
 
+AnyModel = Place | Detector  # a `Run` counts as its folder
 Size = int | Sequence[int] | None
 _MIN_SIDE = 32
 
@@ -45,24 +47,30 @@ class Training(NamedTuple):
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: AnyModel,
     trust: bool = False,
     *,
     size: Size = None,
     nms_iou: float | None = None,
+    agnostic_nms: bool = False,
 ) -> Detector:
-    """Opens a run's folder, the `model/` folder of one, an export, or a published DETR or D-FINE.
+    """Opens a model: a `Run`, its folder, a `model/` folder, an export, or `hf://OWNER/NAME`.
 
+    Every function that takes a model takes all of those, and also what this one returns.
     `file.py:Class` names a subclass of `Detector` that takes no arguments. That, a model with a
     user's classes, or a SavedModel with other operators than ours, runs that user's code, which
     takes `trust=True`. `size` replaces the network's input size: it is the longer side, or the
     height and width. `nms_iou` replaces the overlap above which the weaker of two boxes is dropped.
-    Several threads may share the detector.
+    With `agnostic_nms`, that holds for boxes of two classes too. Threads may share the detector.
     """
     sides = check_overrides(size, nms_iou)
-    stored = require(path)
+    stored, path = require(path), name_of(path)
     detector: Detector
-    if isinstance(stored, ExportFile):
+    if isinstance(stored, Detector):
+        if sides or nms_iou is not None:
+            raise InputError(f"{path} is loaded already. Give size and nms_iou to `load` at first.")
+        detector = copy.copy(stored)
+    elif isinstance(stored, ExportFile):
         if sides:
             raise InputError(f"The size of {path} is fixed. Give --size to `detection export`.")
         detector = exported.Exported(stored.path, stored.format, trust, nms_iou)
@@ -76,8 +84,32 @@ def load(
         from detection.inference import predictor  # it loads TensorFlow
 
         detector = predictor.load(path, trust, size=sides, nms_iou=nms_iou, stored=stored)
-    detector.read_provenance = lambda: training_of(path).provenance
+    if not isinstance(stored, Detector):
+        detector.read_training = lambda: training_of(path)
+        detector.origin, detector.is_as_stored = path, not sides and nms_iou is None
+    if agnostic_nms:
+        detector.agnostic_iou, detector.is_as_stored = nms_iou or AGNOSTIC_IOU, False
     return detector
+
+
+def name_of(model: AnyModel) -> str:
+    """What messages call a model, which is its path if it has one."""
+    if isinstance(model, Detector):
+        return model.origin or type(model).__name__
+    if not isinstance(model, str | os.PathLike):
+        fits = "a Run, the path of a run, a model or an export, or what detection.load returns"
+        raise InputError(f"A model cannot be a {type(model).__name__}. Give {fits}.")
+    return os.fspath(model)
+
+
+def place_of(model: AnyModel) -> str:
+    """Its path, for settings that must find the same model again."""
+    if isinstance(model, Detector) and not model.is_as_stored:
+        fits = "one that is loaded with no options, or a class of your own as file.py:Class"
+        raise InputError(
+            f"{name_of(model)} exists only in memory, so a run cannot name it. Give {fits}."
+        )
+    return name_of(model)
 
 
 def check_overrides(size: Size, nms_iou: float | None) -> list[int]:
@@ -91,9 +123,11 @@ def check_overrides(size: Size, nms_iou: float | None) -> list[int]:
     return sides
 
 
-def require(path: Place) -> ModelFolder | ExportFile | DetectorClass:
+def require(model: AnyModel) -> ModelFolder | ExportFile | DetectorClass | Detector:
     """What a MODEL argument names. It is quick, and runs none of the model's code."""
-    place = Path(path).expanduser()
+    if isinstance(model, Detector):
+        return model
+    place = Path(path := name_of(model)).expanduser()
     file = str(place).rpartition(":")[0]
     if file.endswith(".py") and not place.exists():
         if not os.path.isfile(file):
@@ -104,13 +138,15 @@ def require(path: Place) -> ModelFolder | ExportFile | DetectorClass:
     return published.require(path)
 
 
-def training_of(path: Place) -> Training:
+def training_of(model: AnyModel) -> Training:
     """It builds no network, and runs none of the model's code."""
     from detection.data.provenance import Provenance
 
-    stored = require(path)
-    if isinstance(stored, DetectorClass):
-        return Training(Provenance(), Data(), crowds_as_objects=False)
+    stored, path = require(model), name_of(model)
+    if isinstance(stored, Detector) and stored.read_training:
+        return stored.read_training()
+    if isinstance(stored, DetectorClass | Detector):
+        return Training(Provenance(), Data(), getattr(stored, "crowds_as_objects", False))
     if isinstance(stored, ExportFile):
         with exported.reading(stored.path):
             recorded = exported.RUNTIMES[stored.format].read_metadata(stored.path)
@@ -122,10 +158,12 @@ def training_of(path: Place) -> Training:
     return Training(provenance, validate(Data, kept, path), inputs.get("crowds_as_objects", False))
 
 
-def settings_of(path: Place, trust: bool) -> dict[str, Any]:
+def settings_of(model: AnyModel, trust: bool) -> dict[str, Any]:
     """The settings that a model or an export stores, as JSON values by dotted key."""
-    stored = require(path)
-    if isinstance(stored, DetectorClass):
+    stored, path = require(model), name_of(model)
+    if isinstance(stored, Detector):
+        stored = stored.as_model() or (require(path) if stored.is_as_stored else stored)
+    if isinstance(stored, DetectorClass | Detector):
         return {"format": "class"}
     if isinstance(stored, ExportFile):
         with exported.reading(stored.path):

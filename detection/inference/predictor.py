@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +24,13 @@ from detection_fields.records import Split
 from modeling.base_backbone import backbone_class, known_backbones
 from modeling.base_model import PREDICT, Model, Tensors, task_of
 from modeling.metrics.evaluator import Evaluation
-from modeling.variables import describe_mismatches, variables_by_name, with_current_names
-from modeling.weights import published
+from modeling.variables import (
+    describe_mismatches,
+    variables_by_name,
+    weights_of,
+    with_current_names,
+)
+from modeling.weights import model_folder, published
 from modeling.weights.model_folder import Manifest, ModelFolder
 
 
@@ -55,8 +62,14 @@ class Predictor(Detector):
         categories = list(self.manifest.category_ids.items())
         return detections.unbatch(inputs, outputs, categories, min_score, self.task)
 
-    def evaluate(self, split: Split) -> Evaluation:
-        """Evaluates as validation does during training, with the model's own evaluator."""
+    def as_model(self) -> ModelFolder:
+        stored = model_folder.find(self.origin) if self.origin else None
+        return _InMemory(stored.path if stored else Path("model"), self.manifest, self)
+
+    def evaluate_split(self, split: Split) -> Evaluation:
+        # As validation does during training, with the model's own evaluator.
+        if self.agnostic_iou is not None:
+            return super().evaluate_split(split)
         split = self.in_our_classes(split)
         pipeline = Pipeline(eval_step.evaluation_examples(split, self.params, self.task))
         with hardware.full_float32():
@@ -74,6 +87,17 @@ class Predictor(Detector):
         return outputs
 
 
+@dataclass(frozen=True)
+class _InMemory(ModelFolder):
+    predictor: Predictor
+
+    def settings(self) -> dict[str, Any]:
+        return self.predictor.params.as_dict()
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return weights_of(self.predictor.model.network)
+
+
 def load(path: str | os.PathLike[str], trust: bool = False, **changes: Any) -> Predictor:
     """Loads a stored model. `changes` are the further arguments of `open_model`."""
     model, manifest = open_model(path, trust, **changes)
@@ -88,16 +112,20 @@ def open_model(
     precision: str | None = None,
     size: Sequence[int] = (),  # the longer side, or the height and the width
     nms_iou: float | None = None,
+    agnostic_nms: bool = False,
     stored: ModelFolder | None = None,  # what `path` holds, if it has been looked up
 ) -> tuple[Model, Manifest]:
     stored = stored or published.require(path)
     params = settings.from_stored(stored.settings(), path, trust)
     if precision:
         params = params.replace({"architecture.precision": precision})
+    if (nms_iou is not None or agnostic_nms) and not params.has_nms:
+        flag = "--agnostic_nms" if agnostic_nms else "--nms_iou"
+        raise InputError(f"{path} has no NMS, so {flag} would change nothing.")
     if nms_iou is not None:
-        if not params.has_nms:
-            raise InputError(f"{path} has no NMS, so --nms_iou would change nothing.")
         params = params.replace({"postprocess.nms_iou_threshold": nms_iou})
+    if agnostic_nms:
+        params = params.replace({"postprocess.class_agnostic": True})
     params = _at_size(params, size) if size else params
     stored.check_task(settings.task_of(params))
     return with_weights(params, stored.weights(), path), stored.manifest

@@ -24,7 +24,7 @@ _LOWEST = 0.25  # of the model's threshold: weaker detections say nothing about 
 
 
 def suggest(
-    model: Place,
+    model: loading.AnyModel,
     images: Places,
     count: int,
     out: Place,
@@ -45,7 +45,7 @@ def suggest(
     names = predict.name_inputs([Path(path).expanduser() for path in listed(images)], folder)
     if videos := [path for path in names if video.has_video_suffix(path)]:
         log.warning("Only images can be suggested, not videos such as %s.", videos[0])
-    writer = Writer("suggest", overwrite, [model, *names])
+    writer = Writer("suggest", overwrite, [loading.name_of(model), *names])
     writer.claim(folder / LABELS, "--out")
     writer.claim(folder / IMAGES, "--out", is_folder=True)
     if any(path.resolve().is_relative_to((folder / IMAGES).resolve()) for path in names):

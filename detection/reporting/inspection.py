@@ -31,7 +31,7 @@ Pixels = dict[str, dict[str, Any]]  # by split
 
 def inspect(
     data: Places,
-    params: Params | None = None,
+    params: settings.Recipe | None = None,
     *,
     show: Place | None = None,
     to_coco: Place | None = None,
@@ -43,7 +43,7 @@ def inspect(
     `params` give the recipe that the data is checked against, `data.images` and `data.format`.
     """
     terminal.show_messages()
-    params = params or settings.load_params("auto")
+    params = settings.load_params(params or "auto")
     opened, pixels = _survey_pixels(_open_data(data, params), params)
     sheet, coco, tfrecord = (os.fspath(place or "") for place in (show, to_coco, to_tfrecord))
     _write_conversions(opened, sheet, coco, tfrecord, overwrite)

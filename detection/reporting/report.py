@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from configs import recipes, schema, yaml_text
-from configs.data import Data, Input, is_url
+from configs.data import Data, Input, is_url, listed
 from configs.errors import InputError, as_input_error, log
 from configs.schema import Params
 from configs.section import Section
@@ -39,6 +39,7 @@ def report(run: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     Without `overwrite`, it refuses to replace a file of that name that is not its own.
     """
     terminal.show_messages()
+    (run,) = listed(run)
     folder = RunFolder(Path(run).expanduser())
     if is_url(run) or not (
         folder.journal.is_file() and ownership.has_resolved_settings(folder.path)
@@ -124,7 +125,7 @@ def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
     notice = _rescoring_notice(found, metrics) if found else fault and f"{_WITHOUT_ERRORS} {fault}"
     if notice:
         log.warning("%s", notice)
-    if labelled and labelled.evaluated["val"].model_labelled_rows():
+    if is_agreement := bool(labelled and labelled.is_agreement):
         notice = f"{splits.AGREEMENT} {notice}"
     followed = [best["metric"] for best in settings["eval"]["keep_best"]]
     step = max((record["step"] for record in history), default=0)
@@ -139,6 +140,7 @@ def _page(folder: RunFolder, labelled: Splits | None, fault: str) -> str:
         metrics=metrics,
         headline={name: figures[name] for name in _headline(figures, followed)},
         notice=notice,
+        is_agreement=is_agreement,
         advice=found
         and advice.advise(found, settings, metrics["step"], step if is_finished else 0),
         found=found,

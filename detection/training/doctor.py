@@ -44,13 +44,14 @@ _LOSS_TOLERANCES = {"float32": 0.01, "bfloat16": 0.05, "float16": 0.05}  # TF32 
 _TIMED_SECONDS, _COMPARED_IMAGES = 4, 4
 
 
-def doctor(params: Params | None = None, data: Places | None = None) -> Json:
+def doctor(params: settings.Recipe | None = None, data: Places | None = None) -> Json:
     """Returns what `detection doctor --json` prints. `sound` says whether all is well.
 
     By default it runs `retinanet.yaml` from random weights on drawn images, and downloads nothing.
     """
     terminal.show_messages()
-    params = settings.with_arguments(params or settings.load_params(*DEFAULT), data)
+    recipe, overrides = (params, ()) if params else DEFAULT
+    params = settings.with_arguments(settings.load_params(recipe, overrides), data)
     found = _machine(params)
     try:
         found |= _trial(params)

@@ -93,7 +93,9 @@ def _score_state(params: Params, state: checkpoints.State) -> Metrics:
     if not (trained.data.val_path or trained.data.path):
         raise InputError("Give the data to evaluate on: --eval_file_pattern, or --val_data.")
     split = splits.validation(trained, splits.Lineage.from_checkpoint(state.values))
-    return _recorded(params, {"step": state.step} | Predictor(model, names).evaluate(split).metrics)
+    return _recorded(
+        params, {"step": state.step} | Predictor(model, names).evaluate_split(split).metrics
+    )
 
 
 def _score_legacy(params: Params, path: str) -> Metrics:
@@ -121,7 +123,7 @@ def _score_legacy(params: Params, path: str) -> Metrics:
     if params.model_dir and not is_url(params.model_dir):
         stored = model_folder.files(weights_of(model.network), params, manifest)
         _write_converted(Path(params.model_dir, "converted"), stored)
-    return _recorded(params, Predictor(model, ids).evaluate(found.evaluated["val"]).metrics)
+    return _recorded(params, Predictor(model, ids).evaluate_split(found.evaluated["val"]).metrics)
 
 
 def _write_converted(folder: Path, content: dict[str, bytes]) -> None:

@@ -52,16 +52,16 @@ class Finding:
         return f"FAILED  {self.check}: {self.fault}"
 
 
-def check(params: Params, data: Places | None = None) -> list[Finding]:
+def check(params: settings.Recipe, data: Places | None = None) -> list[Finding]:
     """The checks of `detection check` that the model fails; none if all is well."""
     return [finding for finding in findings(params, data) if finding.fault is not None]
 
 
-def findings(params: Params, data: Places | None = None) -> Iterator[Finding]:
+def findings(params: settings.Recipe, data: Places | None = None) -> Iterator[Finding]:
     """The later checks are left out if one of the first two fails."""
     terminal.show_messages()
     with tempfile.TemporaryDirectory() as scratch:
-        model_checks = _Checks(*_prepared(settings.as_params(params), data, Path(scratch)))
+        model_checks = _Checks(*_prepared(settings.load_params(params), data, Path(scratch)))
         for index, (name, action) in enumerate(model_checks.checks().items()):
             try:
                 fault = action()

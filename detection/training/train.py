@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from configs.data import Place, Places, is_url
 from configs.errors import InputError, log
+from configs.recipes import Overrides
 from configs.schema import Params
 from dataloader import demo
 from dataloader.reading import tfrecord_index
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run, as `train` returns it."""
+    """A finished run, as `train` returns it. It serves wherever a model or its folder does."""
 
     model_dir: Path | str  # a string only if it is a URL
     params: Params  # the settings, with every `auto` resolved
@@ -39,10 +40,19 @@ class Run:
     last_step: int
     stop_reason: str
     history: Sequence[dict[str, Any]] = field(default=(), repr=False)  # as in `metrics.jsonl`
+    is_agreement: bool = False  # whether the validation labels are a model's, and AP no accuracy
+
+    def __fspath__(self) -> str:
+        return str(self.model_dir)
+
+    def __repr__(self) -> str:
+        shown = [key for key in ("AP", "AP50") if self.metrics.get(key) is not None]
+        figures = "".join(f", {key}={self.metrics[key]:.3f}" for key in shown)
+        return f"Run({str(self.model_dir)!r}, last_step={self.last_step}{figures})"
 
 
 def train(
-    params: Params,
+    params: settings.Recipe,
     data: Places | None = None,
     model_dir: Place | None = None,
     *,
@@ -51,19 +61,26 @@ def train(
     minutes: float | None = None,
     resume_from: str | None = None,
     hooks: "Sequence[Hook]" = (),
-    teacher: Place | None = None,
+    teacher: loading.AnyModel | None = None,
     unlabelled: Place | None = None,
     trust: bool = False,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    size: loading.Size = None,
+    fold: str | None = None,
+    overrides: Overrides = (),
 ) -> Run:
     """Trains, evaluates and saves a model; or resumes the run that `model_dir` holds.
 
-    The arguments are the flags of `detection train`, and override what `params` says.
+    `params` is any recipe that `load_params` takes, and `overrides` are its `--set`. The other
+    arguments are the flags of `detection train`, and override both.
     `hooks` run after each step's evaluation, and before the run is saved.
     """
     terminal.show_messages()
-    params = settings.with_arguments(
-        settings.as_params(params), data, val_data, images, model_dir, minutes, teacher, unlabelled
-    )
+    flags = settings.shortcuts(minutes, epochs, batch_size, size, fold)
+    params = settings.load_params(settings.load_params(params, overrides), flags)
+    place = loading.place_of(teacher) if teacher else None
+    params = settings.with_arguments(params, data, val_data, images, model_dir, place, unlabelled)
     cluster = Cluster.from_params(params)
     teaching.check(params, settings.task_of(params))
     with RunFolder.for_worker(params, cluster.is_chief) as folder, cluster.reporting_lost_workers():
@@ -189,4 +206,5 @@ def _finish(
     model_dir = folder.name if is_url(folder.name) else Path(folder.name)
     metrics = cluster.broadcast(folder.metrics())
     reason = progress["stop_reason"] or "the schedule ended"
-    return Run(model_dir, params, metrics, progress["step"], reason, folder.history())
+    is_agreement = bool(dataset.labelled and dataset.labelled.is_agreement)
+    return Run(model_dir, params, metrics, progress["step"], reason, folder.history(), is_agreement)

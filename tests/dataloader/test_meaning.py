@@ -293,7 +293,7 @@ def test_a_class_that_a_source_does_not_list_is_unlabelled_in_its_images(
     flags = [examples.load(row, None)["unlabelled_classes"].tolist() for row in (0, 1)]
     assert flags == [[False, False, True], [False] * 3]
     # The same car in both images is right in one, and not wrong in the other.
-    metrics = Scripted([(5, 5, 25, 25, "car", 0.9)]).evaluate(split).metrics
+    metrics = Scripted([(5, 5, 25, 25, "car", 0.9)]).evaluate_split(split).metrics
     assert metrics["per_class"]["car"] == pytest.approx(1)
 
 

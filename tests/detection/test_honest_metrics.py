@@ -121,7 +121,9 @@ def test_the_metrics_without_near_copies_stand_beside_the_usual_ones(here, monke
     path.write_text(json.dumps(labels))
     found = read("data")
     assert len(found.train.records) == 3
-    metrics = Scripted([(5, 5, 25, 25, "disc", 0.9)], ["disc"]).evaluate(found.evaluated["val"])
+    metrics = Scripted([(5, 5, 25, 25, "disc", 0.9)], ["disc"]).evaluate_split(
+        found.evaluated["val"]
+    )
     assert metrics.metrics["AP"] == pytest.approx(51 / 101)
     assert metrics.metrics["AP_without_near_copies"] == 0
 

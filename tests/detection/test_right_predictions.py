@@ -140,7 +140,9 @@ def test_cocos_classes_in_vocs_spelling_are_cocos(tmp_path):
         tmp_path / "a.json", [[[5, 5, 20, 20]]], categories=[{"id": 1, "name": "sofa"}]
     )
     model = Scripted([(5, 5, 25, 25, "couch", 0.9)], ["couch"])
-    assert model.evaluate(datasets.read(path).splits["train"]).metrics["AP"] == pytest.approx(1)
+    assert model.evaluate_split(datasets.read(path).splits["train"]).metrics["AP"] == pytest.approx(
+        1
+    )
 
 
 def compared(boxes, labels=()):

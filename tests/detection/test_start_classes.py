@@ -160,5 +160,7 @@ def test_renamed_classes_are_found_again_and_detected_before_any_training(
     assert run.params.as_dict()["train"]["checkpoint"]["start_classes"] == secret
     assert f"class 1 starts from {secret['class 1'][0]} (mean score 0." in caplog.text
     at_start = next(each for each in run.history if each["split"] == "val")
-    as_named = detection.load(accurate.model_dir).evaluate(datasets.read(shapes).splits["val"])
+    as_named = detection.load(accurate.model_dir).evaluate_split(
+        datasets.read(shapes).splits["val"]
+    )
     assert at_start["AP"] == pytest.approx(as_named.metrics["AP"], abs=0.02)

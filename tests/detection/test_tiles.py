@@ -95,7 +95,7 @@ def test_masks_are_learnt_on_tiles_and_an_export_tiles_too(shapes, tmp_path, cap
     exported = Exported(path, "onnx")
     (split,) = datasets.read(truth).splits.values()
     assert exported.tile_size == (96, 120)
-    assert exported.evaluate(split).metrics["mask_AP50"] == pytest.approx(
+    assert exported.evaluate_split(split).metrics["mask_AP50"] == pytest.approx(
         run.metrics["mask_AP50"], abs=0.02
     )
 
