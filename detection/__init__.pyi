@@ -17,6 +17,7 @@ from detection.inference.detector import Detector as Detector
 from detection.inference.loading import load as load
 from detection.inference.predict import predict as predict
 from detection.inference.predictor import Predictor as Predictor
+from detection.labelling.label import label as label
 from detection.labelling.suggest import suggest as suggest
 from detection.reporting.compare import compare as compare
 from detection.reporting.inspection import inspect as inspect

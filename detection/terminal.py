@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import rich.console
@@ -57,12 +58,13 @@ def counting(items: Iterable[T], total: int, noun: str) -> Iterator[T]:
     if is_interactive() and threading.current_thread() is threading.main_thread():
         yield from rich.progress.track(items, noun, total or None, console=console, transient=True)
         return
-    printed_at = time.monotonic()
+    started = printed_at = time.monotonic()
     for done, item in enumerate(items, start=1):
         yield item
         if time.monotonic() > printed_at + SECONDS_BETWEEN_LINES:
             printed_at = time.monotonic()
-            log.info("%d/%s %s", done, total or "?", noun)
+            left = timedelta(seconds=round((printed_at - started) * max(total - done, 0) / done))
+            log.info("%d/%s %s%s", done, total or "?", noun, f", {left} left" if total else "")
 
 
 def ap_prefixes(metrics: dict[str, Any]) -> list[str]:

@@ -57,7 +57,7 @@ _HEADINGS = {
     "To use models": (
         "See also [Training](training.md) and [prediction in Python](using.md#in-python).",
         "load_params inspect train Run load Detector Predictor Detections predict evaluate score "
-        "compare suggest export report doctor",
+        "compare label suggest export report doctor",
     ),
     "Errors": ("", "InputError TrainingError ExportError Interrupted"),
     "Hooks": (

@@ -7,6 +7,7 @@ A module is imported only for a folder that has files of its type.
 import contextlib
 import enum
 import pkgutil
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -85,11 +86,15 @@ def read_folder(folder: Folder, format_: str | None = None) -> DataSet:
         read_json(path)
     if archives := folder.files(".zip"):
         raise NoLabels(f"{folder.path} holds no unpacked labels. Give {archives[0]} itself.")
-    holds = "images but no labels" if folder.files(*images.SUFFIXES) else "no labelled images"
+    is_bare = bool(folder.files(*images.SUFFIXES))
+    holds = "images but no labels" if is_bare else "no labelled images"
+    labelling = f"detection label {shlex.quote(str(folder.path))} --classes NAME... --out DIR"
     raise NoLabels(
         f"{folder.path} holds {holds} in a known format: {', '.join(tried)}. "
         "YOLO's text files need a data.yaml, obj.names or classes.txt, and their images "
         "beside them, in a folder `images` beside `labels`, or named with --images."
+        + f" A model can label them from their classes' names: {labelling}"
+        * is_bare
     )
 
 

@@ -22,6 +22,7 @@ from urllib.parse import unquote
 
 from configs.errors import some_of
 from dataloader.reading.folder import SPLIT_WORDS, Folder, grouped, split_named
+from dataloader.reading.model_labels import SHEET
 from detection_fields.records import DataSet, Problem, Record
 
 _RENDERED_LABELS = re.compile(r"Segmentation(Class|Object)\w*")  # VOC's folders of label images
@@ -99,7 +100,7 @@ def with_unlabelled_images(data: DataSet, folder: Folder) -> DataSet:
     known = {path for record in records for path in (record.path, record.label_file)}
     known |= {*data.left_out, *(problem.file for problem in data.problems)}
     unused = [image for image in folder.images() if image not in known]
-    unused = [image for image in unused if image.parent not in known]
+    unused = [image for image in unused if image.parent not in known and image.name != SHEET]
     if folder.path.is_file():  # the other splits' images lie around it, but not among its own
         folders = {record.path.parent for record in records}
         unused = [image for image in unused if image.parent in folders]

@@ -13,6 +13,7 @@ from dataloader.reading.folder import grouped, read_json, read_start
 from detection_fields.records import Id
 
 DESCRIPTION = "Model-labelled by `detection`."
+SHEET = "contact_sheet.png"  # it lies beside such labels, and is none of their images
 _KEY = "model_labelled"
 _EDITABLE = "category_id", "bbox", "segmentation", "keypoints", "corners"
 

@@ -25,7 +25,7 @@ _SETTING_FLAGS = {
 }
 _RECIPE = "auto, a YAML file, or a shipped recipe such as retinanet.yaml"
 _DATA = "a data set's folder or annotation file; several are joined"
-_MODEL = "a run's folder, its model/ folder, or a DETR or D-FINE as hf://OWNER/NAME"
+_MODEL = "a run's folder, its model/ folder, or a published detector as hf://OWNER/NAME"
 
 
 class _Once(argparse.Action):
@@ -98,6 +98,20 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--to_coco", metavar="DIR", help="write each split as DIR/SPLIT.json")
     inspect.add_argument("--to_tfrecord", metavar="DIR", help="or as DIR/SPLIT-*.tfrecord")
 
+    meaning = "or as Label Studio's tasks, with a model's labels as predictions to review"
+    inspect.add_argument("--to_label_studio", metavar="DIR", help=meaning)
+
+    label = command("label", "Have a model label images: boxes from words, masks from boxes.")
+    label.add_argument("images", nargs="+", metavar="IMAGES_OR_DATA", help="images, or a data set")
+    label.add_argument("--out", required=True, metavar="DIR", help="a stopped job there resumes")
+    label.add_argument("--examples", **several, help="a few labelled images to learn from")
+    label.add_argument("--masks", action="store_true", help="outline the object in each box")
+    label.add_argument("--rotated", action="store_true", help="add each outline's least rectangle")
+    meaning = "a detector or a SAM, such as hf://OWNER/NAME or a run; one of each may be given"
+    label.add_argument("--model", action="append", default=[], metavar="MODEL", help=meaning)
+    label.add_argument("--tile", type=int, metavar="SIDE", help="detect on tiles of this size")
+    label.add_argument("--trust", action="store_true", help="run the code that the model brings")
+
     evaluate = command("eval", "Print a model's metrics on labelled data.")
     predict = command("predict", "Detect the objects in images and videos.")
     export = command("export", "Write a model as a file that runs without this project.")
@@ -128,13 +142,17 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", metavar="DIR", help="for predictions.json and the pictures")
     predict.add_argument("--to_coco", metavar="FILE", help="write them as labels to correct")
     meaning = "the lowest confidence to keep, of all classes or of one; by default the model's own"
-    predict.add_argument("--min_score", action=_MinScore, metavar="[CLASS=]S", help=meaning)
+    for subparser in (predict, label):
+        subparser.add_argument("--min_score", action=_MinScore, metavar="[CLASS=]S", help=meaning)
     meaning = "take each class's threshold from the validation data, for this precision"
     predict.add_argument("--min_precision", type=float, metavar="P", help=meaning)
     predict.add_argument("--data", **several, help="other labelled images for --min_precision")
-    predict.add_argument(
-        "--classes", nargs="+", action="extend", metavar="CLASS", help="keep only these"
-    )
+    for subparser in (label, predict, evaluate, suggest):
+        meaning = "what a zero-shot detector looks for, as in: cat 'bin=a rubbish bin'"
+        meaning += "; of another, the classes to keep" * (subparser in (label, predict))
+        subparser.add_argument(
+            "--classes", nargs="+", action="extend", metavar="NAME[=WORDS]", help=meaning
+        )
     for subparser in (evaluate, predict, export):
         meaning = "run the network at another size: its longer side, or its height and width"
         subparser.add_argument("--size", nargs="+", type=int, metavar="SIDE", help=meaning)
@@ -207,7 +225,7 @@ def build_parser() -> argparse.ArgumentParser:
     for subparser in (evaluate, predict, compare, score, inspect, doctor):
         subparser.add_argument("--json", action="store_true", help="print one JSON object")
     meaning = "replace files other than this command's own unchanged output"
-    for subparser in (inspect, evaluate, predict, export, compare, suggest, report):
+    for subparser in (inspect, label, evaluate, predict, export, compare, suggest, report):
         subparser.add_argument("--overwrite", action="store_true", help=meaning)
     return parser
 

@@ -66,7 +66,7 @@ def run_inspect(args: Namespace) -> None:
     given = {"data.images": args.images, "data.format": args.format}
     params = params.replace({key: value for key, value in given.items() if value})
     found = inspection.inspect(
-        args.path, params, **_flags(args, "show to_coco to_tfrecord overwrite")
+        args.path, params, **_flags(args, "show to_coco to_tfrecord to_label_studio overwrite")
     )
     terminal.say(json.dumps(found) if args.json else inspection.text(found))
 
@@ -74,7 +74,9 @@ def run_inspect(args: Namespace) -> None:
 def run_eval(args: Namespace) -> None:
     from detection.evaluation.evaluate import evaluate
 
-    options = _flags(args, "split out images format size nms_iou agnostic_nms trust overwrite")
+    options = _flags(
+        args, "split out images format size nms_iou agnostic_nms classes trust overwrite"
+    )
     _print_metrics(evaluate(args.model, args.data, **options), args.json)
 
 
@@ -106,10 +108,19 @@ def run_predict(args: Namespace) -> None:
     terminal.say(json.dumps(found) if args.json else "\n".join(rows) or "No objects.")
 
 
+def run_label(args: Namespace) -> None:
+    from detection.labelling.label import label
+
+    options = _flags(args, "classes examples masks rotated model min_score tile trust overwrite")
+    label(args.images, args.out, **options)
+
+
 def run_suggest(args: Namespace) -> None:
     from detection.labelling.suggest import suggest
 
-    suggest(args.model, args.images, args.count, args.out, **_flags(args, "trust overwrite"))
+    suggest(
+        args.model, args.images, args.count, args.out, **_flags(args, "classes trust overwrite")
+    )
 
 
 def run_export(args: Namespace) -> None:

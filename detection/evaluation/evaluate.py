@@ -10,6 +10,8 @@ from configs.errors import InputError
 from detection import terminal
 from detection.data import splits
 from detection.inference import loading
+from detection.inference.detector import Classes
+from detection.inference.labeller import words_for
 from detection.storage import files
 from detection.storage.writer import Writer, local_path
 from modeling.metrics.evaluator import Metrics
@@ -27,6 +29,7 @@ def evaluate(
     size: loading.Size = None,
     nms_iou: float | None = None,
     agnostic_nms: bool = False,
+    classes: Classes = None,
     trust: bool = False,
     overwrite: bool = False,
 ) -> Metrics:
@@ -59,7 +62,11 @@ def evaluate(
         opened = splits.open_data(paths, where, crowds_as_objects=training.crowds_as_objects)
         writer = claimed(splits.files_of(opened))
         scored = splits.to_score(opened, splits.named(paths), split, [training.provenance])
-        detector = loading.load(model, trust, size=size, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
+        if classes and not loading.needs_classes(model):
+            raise InputError(f"--classes gives a zero-shot detector words, and {name} is none.")
+        options = {"size": size, "nms_iou": nms_iou, "agnostic_nms": agnostic_nms}
+        words = words_for(scored.category_ids, classes)
+        detector = loading.load_for(model, words, trust, **options)
         evaluation = detector.evaluate_split(scored)
     if results:
         with writer.writing(results) as partial:

@@ -63,6 +63,7 @@ class Detector(abc.ABC):
     tile_size: tuple[int, int] | None = None  # of the crops that it is trained on, if any
     input_size: tuple[int, int] | None = None
     crowds_as_objects = False
+    class_min_scores: Mapping[str, float] = {}  # the default thresholds, where they differ by class
     # `load` sets these. Only scoring needs the images that a model has trained on.
     origin: str | None = None
     is_as_stored = False
@@ -197,9 +198,13 @@ class Detector(abc.ABC):
         if not isinstance(min_score, Mapping):
             min_score = {} if min_score is None else {_OTHER_CLASSES: min_score}
         _require_known(min_score.keys() - {_OTHER_CLASSES}, self.class_names, "--min_score")
-        default = min_score.get(_OTHER_CLASSES, self.min_score)
+        own = {} if _OTHER_CLASSES in min_score else self.class_min_scores
+        given, default = {**own, **min_score}, min_score.get(_OTHER_CLASSES, self.min_score)
         left_out = dict.fromkeys(self.class_names, NEVER)
-        return left_out | {name: min_score.get(name, default) for name in chosen}
+        return left_out | {name: given.get(name, default) for name in chosen}
+
+    def calibrate(self, images: Sequence[Picture]) -> None:  # noqa: B027
+        """A zero-shot detector finds its thresholds in these images. Any other has its own."""
 
     def evaluate(self, data: Places, split: str | None = None) -> Metrics:
         """Its metrics on labelled data, as `detection eval --json` prints them."""

@@ -16,7 +16,8 @@ from configs.errors import InputError
 from configs.schema import validate
 from detection import settings
 from detection.inference import exported
-from detection.inference.detector import AGNOSTIC_IOU, Detector
+from detection.inference.detector import AGNOSTIC_IOU, Classes, Detector
+from detection.inference.labeller import Labeller, StoredLabeller
 from detection.trust import check_classes
 from modeling.weights import published
 from modeling.weights.model_folder import ModelFolder
@@ -53,6 +54,7 @@ def load(
     size: Size = None,
     nms_iou: float | None = None,
     agnostic_nms: bool = False,
+    classes: Classes = None,
 ) -> Detector:
     """Opens a model: a `Run`, its folder, a `model/` folder, an export, or `hf://OWNER/NAME`.
 
@@ -62,9 +64,12 @@ def load(
     takes `trust=True`. `size` replaces the network's input size: it is the longer side, or the
     height and width. `nms_iou` replaces the overlap above which the weaker of two boxes is dropped.
     With `agnostic_nms`, that holds for boxes of two classes too. Threads may share the detector.
+    `classes` are what a zero-shot detector looks for, each as `NAME` or `NAME=WORDS`.
     """
     sides = check_overrides(size, nms_iou)
     stored, path = require(path), name_of(path)
+    if classes and not needs_classes(stored if isinstance(stored, Detector) else path):
+        raise InputError(f"{path} has its classes. Give `classes` to `predict`, to keep only some.")
     detector: Detector
     if isinstance(stored, Detector):
         if sides or nms_iou is not None:
@@ -74,22 +79,36 @@ def load(
         if sides:
             raise InputError(f"The size of {path} is fixed. Give --size to `detection export`.")
         detector = exported.Exported(stored.path, stored.format, trust, nms_iou)
-    elif isinstance(stored, DetectorClass):
+    elif isinstance(stored, DetectorClass | StoredLabeller):
         if sides or nms_iou is not None:
             raise InputError(
                 f"{path} is no model of ours, so it takes neither --size nor --nms_iou."
             )
-        detector = _instantiate(stored.reference, trust)
+        detector = (
+            _instantiate(stored.reference, trust)
+            if isinstance(stored, DetectorClass)
+            else Labeller(stored, classes)
+        )
     else:
         from detection.inference import predictor  # it loads TensorFlow
 
         detector = predictor.load(path, trust, size=sides, nms_iou=nms_iou, stored=stored)
     if not isinstance(stored, Detector):
         detector.read_training = lambda: training_of(path)
-        detector.origin, detector.is_as_stored = path, not sides and nms_iou is None
+        detector.origin, detector.is_as_stored = path, not (sides or classes) and nms_iou is None
     if agnostic_nms:
         detector.agnostic_iou, detector.is_as_stored = nms_iou or AGNOSTIC_IOU, False
     return detector
+
+
+def needs_classes(model: AnyModel) -> bool:
+    """Whether it is a zero-shot detector that has yet to be told what to find."""
+    return isinstance(stored := require(model), StoredLabeller) and stored.needs_classes
+
+
+def load_for(model: AnyModel, classes: Classes, trust: bool, **options: Any) -> Detector:
+    """Any model, where a zero-shot one is to look for these classes."""
+    return load(model, trust, classes=classes if needs_classes(model) else None, **options)
 
 
 def name_of(model: AnyModel) -> str:
@@ -123,7 +142,9 @@ def check_overrides(size: Size, nms_iou: float | None) -> list[int]:
     return sides
 
 
-def require(model: AnyModel) -> ModelFolder | ExportFile | DetectorClass | Detector:
+def require(
+    model: AnyModel,
+) -> ModelFolder | ExportFile | DetectorClass | StoredLabeller | Detector:
     """What a MODEL argument names. It is quick, and runs none of the model's code."""
     if isinstance(model, Detector):
         return model
@@ -135,7 +156,7 @@ def require(model: AnyModel) -> ModelFolder | ExportFile | DetectorClass | Detec
         return DetectorClass(str(place))
     if format_ := _export_format(place):
         return ExportFile(place, format_)
-    return published.require(path)
+    return StoredLabeller.find(path) or published.require(path)
 
 
 def training_of(model: AnyModel) -> Training:
@@ -147,6 +168,8 @@ def training_of(model: AnyModel) -> Training:
         return stored.read_training()
     if isinstance(stored, DetectorClass | Detector):
         return Training(Provenance(), Data(), getattr(stored, "crowds_as_objects", False))
+    if isinstance(stored, StoredLabeller):
+        return Training(Provenance.from_dict(stored.trained_on), Data(), crowds_as_objects=False)
     if isinstance(stored, ExportFile):
         with exported.reading(stored.path):
             recorded = exported.RUNTIMES[stored.format].read_metadata(stored.path)
@@ -165,6 +188,8 @@ def settings_of(model: AnyModel, trust: bool) -> dict[str, Any]:
         stored = stored.as_model() or (require(path) if stored.is_as_stored else stored)
     if isinstance(stored, DetectorClass | Detector):
         return {"format": "class"}
+    if isinstance(stored, StoredLabeller):
+        return {"format": "transformers", "model": stored.model}
     if isinstance(stored, ExportFile):
         with exported.reading(stored.path):
             metadata = exported.RUNTIMES[stored.format].read_metadata(stored.path)

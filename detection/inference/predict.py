@@ -26,17 +26,20 @@ from detection.inference.detector import (
     Classes,
     Detector,
     MinScore,
+    Picture,
     Thresholds,
     Tile,
     check_thresholds,
     check_tile,
 )
+from detection.inference.labeller import Labeller
 from detection.storage import files
 from detection.storage.run_folder import PREDICTIONS
 from detection.storage.writer import Writer, local_path
 from detection_fields.detections import Detections
 
 _SUFFIXES = images.SUFFIXES + video.SUFFIXES
+_CALIBRATED_FRAMES = 16
 NewTracker = Callable[[float], tracking.Tracker] | None  # from a video's frame rate
 _LISTED = _SUFFIXES + images.UNSUPPORTED_SUFFIXES  # so that these are named as they are skipped
 
@@ -88,10 +91,26 @@ def predict(
         )
     writer = Writer("predict", overwrite, [loading.name_of(model), *names])
     outputs = Outputs(writer, names, cameras, folder, label_file)
-    detector = loading.load(model, trust, size=size, nms_iou=nms_iou, agnostic_nms=agnostic_nms)
+    options = {"size": size, "nms_iou": nms_iou, "agnostic_nms": agnostic_nms}
+    detector = loading.load_for(model, classes, trust, **options)
+    classes = None if loading.needs_classes(model) else classes
+    if isinstance(detector, Labeller):
+        detector.calibrate(_to_calibrate_on([*names, *cameras], detector))
     thresholds = detector.thresholds(min_score, classes, min_precision, data)
     new_tracker = functools.partial(tracking.Tracker, thresholds, line=line) if track else None
     return outputs.write(detector, thresholds, tile, new_tracker)
+
+
+def _to_calibrate_on(sources: list[Path | int], detector: Detector) -> list[Picture]:
+    """The images, or else some frames of the first video."""
+    paths = [source for source in sources if isinstance(source, Path)]
+    if stills := [path for path in paths if not video.has_video_suffix(path)]:
+        return [*stills]
+    if not (clip := detector.open_video(sources[0])):
+        return []
+    with contextlib.closing(clip.frames()) as frames:
+        step = max(1, clip.length // _CALIBRATED_FRAMES)
+        return list(itertools.islice(frames, 0, step * _CALIBRATED_FRAMES, step))
 
 
 def name_inputs(given: list[Path], out: Path | None) -> dict[Path, str]:

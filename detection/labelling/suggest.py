@@ -15,6 +15,7 @@ from dataloader.checks import near_copies
 from dataloader.pixels import for_display
 from detection import terminal
 from detection.inference import loading, predict
+from detection.inference.detector import Classes
 from detection.storage.writer import Writer, local_path
 from detection_fields.detections import Detections
 from detection_fields.records import Object, Record
@@ -29,12 +30,14 @@ def suggest(
     count: int,
     out: Place,
     *,
+    classes: Classes = None,
     trust: bool = False,
     overwrite: bool = False,
 ) -> list[Path]:
     """Copies the `count` images to label next into `out`, with their detections as `labels.json`.
 
-    It skips near copies, and the images that the model's run had labels for.
+    It skips near copies, and the images that the model's run had labels for. `classes` are for a
+    zero-shot detector.
     Returns the chosen images, the most useful first.
     """
     terminal.show_messages()
@@ -51,16 +54,19 @@ def suggest(
     if any(path.resolve().is_relative_to((folder / IMAGES).resolve()) for path in names):
         raise InputError(f"{folder / IMAGES} holds images to choose from. Give another --out.")
 
-    detector = loading.load(model, trust)
+    detector = loading.load(model, trust, classes=classes)
     paths = [path for path in names if not video.has_video_suffix(path)]
     if labelled := loading.training_of(model).provenance.labelled_rows(paths):
         log.info("Passing over %d images that the model's run had labels for.", len(labelled))
     pool = [path for row, path in enumerate(paths) if row not in labelled]
-    threshold = detector.min_score
-    results = detector.run(detector.read(pool), detector.thresholds(_LOWEST * threshold))
+    detector.calibrate(pool)
+    threshold, by_class = detector.min_score, detector.thresholds()
+    results = detector.run(
+        detector.read(pool), detector.thresholds(_LOWEST * min(by_class.values()))
+    )
     candidates, confident, records = [], [], []
     for found in terminal.counting(results, len(pool), "images"):
-        kept = found[found.scores >= threshold]
+        kept = found[found.scores >= np.array([by_class[name] for name in found.labels])]
         records.append(_as_record(kept))
         candidates.append(replace(found, pixels=None))
         confident.append(replace(kept, pixels=None))

@@ -26,6 +26,7 @@ from detection import terminal
 from detection.data.splits import Splits, with_near_copies_marked
 from detection.devices.cluster import Cluster
 from detection.inference import loading
+from detection.inference.labeller import pictures_of, words_for
 from detection.inference.predict import Labels
 from detection.storage import files
 from detection.storage.run_folder import PSEUDO_LABELS, RunFolder
@@ -105,7 +106,7 @@ def with_pseudo_labels(
 def _run_teacher(data: Splits, params: Params, trust: bool) -> PseudoLabels:
     settings, renames = params.teacher, _renames(params, data)
     paths = _unlabelled(data, settings.unlabelled)
-    teacher = loading.load(str(settings.path), trust)
+    teacher = loading.load_for(str(settings.path), words_for(data.train.category_ids), trust)
     known = {name: renames[name] for name in teacher.class_names if name in renames}
     if not known:
         fault = f"The teacher's classes ({some_of(teacher.class_names)}) include none of the data's"
@@ -114,11 +115,13 @@ def _run_teacher(data: Splits, params: Params, trust: bool) -> PseudoLabels:
     if paths and lacking:
         fault = f"The teacher does not know {some_of(lacking, 10)}"
         log.info("%s. In the unlabelled images, those are neither objects nor background.", fault)
-    sure = teacher.min_score if settings.sure_from is None else settings.sure_from
-    unsure = sure / 2 if settings.unsure_from is None else settings.unsure_from
-    if unsure > sure:
-        raise InputError(f"teacher.unsure_from is {unsure:g}. Set it to at most {sure:g}.")
-    lowest, regions = teacher.thresholds(unsure, known), []
+    teacher.calibrate(paths or pictures_of(data.train))
+    sure, regions = teacher.thresholds(settings.sure_from, known), []
+    lowest = {name: score / 2 for name, score in sure.items()}
+    if (unsure := settings.unsure_from) is not None:
+        if unsure > (most := min(sure.values())):
+            raise InputError(f"teacher.unsure_from is {unsure:g}. Set it to at most {most:g}.")
+        lowest = teacher.thresholds(unsure, known)
 
     results = teacher.run_on_records(data.train.records, lowest)
     for record, found in zip(data.train.records, results, strict=True):
@@ -127,7 +130,8 @@ def _run_teacher(data: Splits, params: Params, trust: bool) -> PseudoLabels:
     for found in terminal.counting(teacher.stream(paths, lowest), len(paths), "unlabelled images"):
         assert found.path and settings.unlabelled
         is_outranked = np.triu(iou(found.boxes, found.boxes) > _SAME_BOX, 1).any(axis=0)
-        certain = found[(found.scores >= sure) & ~is_outranked]
+        is_sure = found.scores >= np.array([sure[name] for name in found.labels])
+        certain = found[is_sure & ~is_outranked]
         labels.add(found.path.relative_to(settings.unlabelled).as_posix(), found.path, certain)
         regions.append(_ignore_regions(found, certain.boxes))
     return labels.content() | {_IGNORE_REGIONS: regions}

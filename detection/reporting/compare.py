@@ -22,6 +22,7 @@ from detection import terminal
 from detection.data import splits
 from detection.inference import loading
 from detection.inference.detector import Detector
+from detection.inference.labeller import pictures_of, words_for
 from detection.reporting import gallery, pages
 from detection.reporting.gallery import MatchedImage
 from detection.storage import files
@@ -75,7 +76,8 @@ def compare(
     if page:
         writer.claim(page, "--out")
 
-    detectors = [loading.load(model, trust) for model in models]
+    words = words_for(name for part in opened.splits.values() for name in part.category_ids)
+    detectors = [loading.load_for(model, words, trust) for model in models]
     if len({detector.crowds_as_objects for detector in detectors}) > 1:
         log.warning("The models differ in input.crowds_as_objects. All follow the first's.")
     for detector in detectors:
@@ -84,6 +86,8 @@ def compare(
     provenances = [training.provenance for training in trainings]
     scored = splits.to_score(opened, splits.named(data), split, provenances)
 
+    for detector in detectors:
+        detector.calibrate(pictures_of(scored))
     evaluated, entries = [], []
     for name, detector, seconds in zip(
         names, detectors, _latencies(detectors, scored), strict=True

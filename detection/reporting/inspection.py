@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from dataloader.formats import coco, tfrecord
 from dataloader.reading.folder import Options
 from detection import settings, terminal
 from detection.data import splits
+from detection.reporting import label_studio_tasks
 from detection.storage import files, ownership
 from detection.storage.writer import Writer, local_path
 from detection_fields import fields
 from detection_fields.detections import Detections, draw
-from detection_fields.records import DataSet, Problem, Split
+from detection_fields.records import DataSet, Problem, Record, Split
 
 _SHEET_COLUMNS, _SHEET_ROWS, _CELL = 4, 3, 400
 
@@ -36,6 +38,7 @@ def inspect(
     show: Place | None = None,
     to_coco: Place | None = None,
     to_tfrecord: Place | None = None,
+    to_label_studio: Place | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Returns what `detection inspect --json` prints, and writes what its flags ask for.
@@ -46,7 +49,7 @@ def inspect(
     params = settings.load_params(params or "auto")
     opened, pixels = _survey_pixels(_open_data(data, params), params)
     sheet, coco, tfrecord = (os.fspath(place or "") for place in (show, to_coco, to_tfrecord))
-    _write_conversions(opened, sheet, coco, tfrecord, overwrite)
+    _write_conversions(opened, sheet, coco, tfrecord, os.fspath(to_label_studio or ""), overwrite)
     return _summary(opened, pixels)
 
 
@@ -154,7 +157,7 @@ def text(summarised: dict[str, Any]) -> str:
 
 
 def _write_conversions(
-    data: DataSet, show: str | None, to_coco: str | None, to_tfrecord: str | None, overwrite: bool
+    data: DataSet, show: str, to_coco: str, to_tfrecord: str, to_label_studio: str, overwrite: bool
 ) -> None:
     """The arguments are the flags of `detection inspect`. If one is refused, none is written."""
     writer = Writer("inspect", overwrite, splits.files_of(data))
@@ -166,23 +169,28 @@ def _write_conversions(
     if folder := to_coco and local_path(to_coco, "--to_coco"):
         for name in named:
             writer.claim(folder / f"{name}.json", "--to_coco")
+    if tasks := to_label_studio and local_path(to_label_studio, "--to_label_studio"):
+        for name in label_studio_tasks.FILES:
+            writer.claim(tasks / name, "--to_label_studio")
     if to_tfrecord and is_url(to_tfrecord):
         _to_bucket(named, to_tfrecord.rstrip("/"))
     elif to_tfrecord:
         _to_tfrecord(named, local_path(to_tfrecord, "--to_tfrecord"), writer)
     if folder:
         _to_coco(named, folder, writer)
+    records = [record for _, split in splits.in_order(data) for record in split.records]
+    names = list({name: None for split in data.splits.values() for name in split.category_ids})
+    if tasks:
+        label_studio_tasks.write(records, names, tasks, writer)
     if sheet:
-        picture = _sheet(data)
+        picture = contact_sheet(records, names)
         with writer.writing(sheet) as partial:
             picture.save(partial)
 
 
-def _sheet(data: DataSet) -> Image.Image:
-    """Labelled samples, spread over the splits."""
-    records = [record for _, split in splits.in_order(data) for record in split.records]
+def contact_sheet(records: Sequence[Record], names: list[str]) -> Image.Image:
+    """An even sample of the images, with their labels drawn."""
     samples = Split(records, {}).sample(_SHEET_COLUMNS * _SHEET_ROWS).records
-    names = list({name: None for split in data.splits.values() for name in split.category_ids})
     rows = max(1, -(-len(samples) // _SHEET_COLUMNS))
     sheet = Image.new("RGB", (_SHEET_COLUMNS * _CELL, rows * _CELL), "white")
     for index, record in enumerate(samples):
@@ -193,16 +201,20 @@ def _sheet(data: DataSet) -> Image.Image:
     return sheet
 
 
+def place_of(record: Record, root: str, folder: Path) -> dict[str, str]:
+    """`file_name` is within the images' `root`. `path` leads there from the labels' `folder`."""
+    path = Path(os.path.relpath(record.path, folder.resolve()))
+    return {"file_name": record.path.relative_to(root).as_posix(), "path": path.as_posix()}
+
+
 def _to_coco(named: dict[str, Split], folder: Path, writer: Writer) -> None:
-    """`file_name` is within the images' folder. The key `path` leads there from `folder`."""
     paths = [folder / f"{name}.json" for name in named]
     with contextlib.ExitStack() as together:  # no split moves into place until all are whole
         for path, split in zip(paths, named.values(), strict=True):
             content = coco.to_coco(split)
             root = os.path.commonpath([record.path.parent for record in split.records])
             for image, record in zip(content["images"], split.records, strict=True):
-                image["file_name"] = record.path.relative_to(root).as_posix()
-                image["path"] = Path(os.path.relpath(record.path, folder.resolve())).as_posix()
+                image |= place_of(record, root, folder)
             together.enter_context(writer.writing(path)).write_text(files.to_json(content), "utf-8")
     for path, split in zip(paths, named.values(), strict=True):
         log.info("Wrote %s", path)
