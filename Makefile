@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# Their requirements would replace the headless OpenCV with one that needs a desktop's libraries.
+WITHOUT_REQUIREMENTS := mediapipe==1.5.0 trackers==2.6.1
 
-.PHONY: install install-gpu demo test test-slow test-all lint docs lock
+.PHONY: install install-gpu install-label demo test test-slow test-all lint docs lock
 
 install: .venv/installed
 
@@ -10,10 +12,11 @@ install: .venv/installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --editable . --config-settings editable_mode=compat
+	$(BIN)/python -m pip install --quiet --no-deps $(WITHOUT_REQUIREMENTS)
 	touch $@
 
-install-gpu: install
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[gpu]' \
+install-gpu install-label: install-%: install
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[$*]' \
 		--config-settings editable_mode=compat
 
 demo: install
@@ -40,5 +43,5 @@ docs: install
 # Needs uv. It overlooks that backports.strenum 1.3 refuses Python 3.11, which pip does not.
 lock:
 	echo 'backports.strenum<1.3' | uv pip compile setup.py --constraint - \
-		--extra dev --extra onnx --universal --python-version 3.11 \
+		--extra dev --extra onnx --extra track --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file requirements.lock
