@@ -82,7 +82,9 @@ def open_writer(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None
     """Gives a function that adds an RGB frame to an MP4 file in H.264, which browsers play."""
     import av  # OpenCV's wheels cannot encode it
 
-    with av.open(path.resolve().as_posix(), "w", "mp4", {"movflags": "faststart"}) as container:
+    # A file of uneven rate may claim 90,000 frames a second, which milliseconds would round away.
+    options = {"movflags": "faststart", "movie_timescale": "90000"}
+    with av.open(path.resolve().as_posix(), "w", "mp4", options) as container:
         exact = Fraction(rate).limit_denominator(_MAX_DENOMINATOR)
         stream = container.add_stream("libx264", exact, {"preset": "veryfast"}, pix_fmt="yuv420p")
 

@@ -3,17 +3,17 @@
 import json
 import re
 import shutil
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import pytest
 
 import detection
 from configs import data
-from dataloader import datasets, video
+from dataloader import datasets
 from detection.exporting import graph, verification
 from detection.reporting import compare, gallery
 from detection.reporting.validation import RelativePaths
@@ -192,17 +192,12 @@ def test_the_check_of_an_export_notices_a_duplicate():
 
 
 def test_a_frames_time_is_the_one_that_a_player_shows(tmp_path):
-    with video.open_writer(path := tmp_path / "clip.mp4", 10) as add:
-        for _ in range(20):
-            add(IMAGE)
-    # The table of the frames' durations gets two runs, and each box around it grows by 8 bytes.
-    content = bytearray(path.read_bytes())
-    start = content.rindex(b"stts") - 4
-    (tenth,) = struct.unpack_from(">I", content, start + 20)
-    table = struct.pack(">I4s6I", 32, b"stts", 0, 2, 10, tenth // 4, 10, 7 * tenth // 4)
-    for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl"):
-        place = content.rindex(name, 0, start) - 4
-        content[place : place + 4] = (int.from_bytes(content[place : place + 4]) + 8).to_bytes(4)
-    path.write_bytes(content[:start] + table + content[start + 24 :])
+    with av.open(path := tmp_path / "clip.mp4", "w") as container:
+        stream = container.add_stream("libx264", 40, width=64, height=48)
+        for tick in (*range(10), *range(10, 80, 7)):  # the rate falls to a seventh
+            frame = av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), np.uint8), "rgb24")
+            frame.pts = tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
     seconds = [found.seconds for found in Scripted([]).stream(path)]
     assert seconds[9:12] == [0.225, 0.25, 0.425]
