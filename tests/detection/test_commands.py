@@ -152,7 +152,7 @@ def test_a_model_of_a_users_class_runs_its_code_only_with_consent(
         ("train --config absent.yaml", "no such recipe"),
         ("train --config retinanet.yaml --set train.batch_size=x", "train.batch_size cannot be"),
         ("train --config retinanet.yaml --minutes 0", "--minutes cannot be"),
-        ("train --config mask_rcnn.yaml --data boxes", "architecture.include_mask=false"),
+        ("train --config mask_rcnn.yaml --data boxes", "retinanet.yaml or faster_rcnn.yaml"),
         (
             "train --config retinanet.yaml --data boxes --set input.classes=[dog]",
             "Its classes are cat",
@@ -168,7 +168,7 @@ def test_a_model_of_a_users_class_runs_its_code_only_with_consent(
         ),
         ("eval empty --data boxes", "empty holds no model"),
         ("predict absent boxes --out out", "absent does not exist"),
-        ("predict absent boxes", "Give --out"),
+        ("predict absent boxes", "absent does not exist"),
         ("predict absent boxes --out out --tile 3", "--tile cannot be 3"),
         ("export empty --format litert --out a.tflite", "empty holds no model"),
         ("report empty", "empty is no run's folder"),

@@ -68,7 +68,8 @@ class ReplicasAgree(detection.Hook):
     "rule", ["type: adamw, weight_decay: 0.5", "type: adam, muon_variables: '.*kernel:0'"]
 )
 def test_weight_decay_and_muon_reach_the_weights_of_every_replica(rule, shapes, tmp_path):
-    settings = [f"train.optimizer={{{rule}}}", "train.total_steps=4"]
+    # With its usual epsilon, Adam magnifies the rounding of a gradient that is nearly 0.
+    settings = [f"train.optimizer={{{rule}, epsilon: 1e-3}}", "train.total_steps=4"]
     for strategy in ("one_device", "mirrored"):
         params = toy(*settings, "norm_activation.use_sync_bn=true", f"strategy_type={strategy}")
         detection.train(params, shapes, tmp_path / strategy, hooks=[ReplicasAgree()])

@@ -135,7 +135,7 @@ def test_a_run_of_an_earlier_release_goes_by_its_checkpoint_or_its_path(names, f
 def test_a_run_of_an_earlier_release_resumes_on_its_own_split(names):
     checkpoints = RunFolder(Path("run")).checkpoints
     state = checkpoints.newest()
-    for key in ("hold_out", "more_paths", "empty_images", "rotated_boxes"):
+    for key in ("hold_out", "more_paths", "empty_images", "rotated_boxes", "fold"):
         del state.values["params"]["data"][key]
     del state.values["lineage"]
     checkpoints.save(state)

@@ -49,7 +49,7 @@ def scene(size, *boxes):
 def run(paths, out=None, to_coco=None, detector=None):
     detector, names = detector or Blobs(), predict.name_inputs(paths, out)
     outputs = predict.Outputs(Writer("predict"), names, [], out, to_coco)
-    outputs.write(detector, detector.thresholds())
+    outputs.write(detector, detector.thresholds(), None, None)
     return out and json.loads((out / "predictions.json").read_text("utf-8"))
 
 

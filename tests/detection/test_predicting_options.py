@@ -176,7 +176,8 @@ def test_detections_count_select_draw_and_save_themselves(tmp_path):
     )
     changed = np.asarray(Image.open(found.save(tmp_path / "b.png"))) != np.asarray(Image.open(path))
     assert changed[30, 40].any()
-    assert not changed[100:].any()
+    assert not changed[100:180].any()
+    assert changed[180:].any()  # a legend, since not every caption fits
     assert json.loads(found.save(tmp_path / "a.json").read_text())[1]["category"] == "car"
     assert found._repr_png_().startswith(b"\x89PNG")
     with pytest.raises(detection.InputError, match="the image itself"):

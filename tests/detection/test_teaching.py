@@ -33,7 +33,7 @@ def teach(tmp_path, monkeypatch):
         write_image(tmp_path / "more" / name)
 
     def teach(*found, settings=(), resumes=False, model=None, task=None):
-        monkeypatch.setattr(teacher.loading, "load", lambda *_: model or Scripted(found))
+        monkeypatch.setattr(teacher.loading, "load_for", lambda *_: model or Scripted(found))
         places = f"data.val_path={val}", f"teacher={{path: it, unlabelled: {tmp_path / 'more'}}}"
         params, task = toy(*places, *settings), task or detection.Task()
         data = splits.read(params, tmp_path / "data", detection.Task())

@@ -128,7 +128,8 @@ def test_float16_lowers_its_loss_scale_without_complaint(train, caplog):
             self.scales.append(float(executor.train_step.loss_scale))
 
     settings = [*PLAIN_SGD, "train.total_steps=3", "train.learning_rate.init_learning_rate=0.01"]
-    settings.append("input={aug_mosaic: 1}")  # more objects to count, and so larger gradients
+    # Mosaics of whole images have more objects to count, and so larger gradients.
+    settings.append("input={aug_mosaic: 1, aug_mosaic_scale: [0.5, 0.6]}")
     half = train(*settings, "architecture.precision=float16", hooks=[hook := Scales()])
     assert len(hook.scales) > 1
     assert hook.scales == [4096 / 2**skips for skips in range(len(hook.scales))]
