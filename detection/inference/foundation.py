@@ -3,9 +3,11 @@
 PyTorch and TensorFlow each bring their own CUDA libraries and LLVM, so they never share one.
 """
 
+import functools
 import importlib.util
 import os
 import signal
+import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +18,6 @@ from modeling.weights import hub, model_folder, published
 
 Kind = Literal["Owl", "Grounded", "Ordinary", "Sam"]  # the classes of `torch_networks`
 _OURS = "detr", "d_fine"  # these run in TensorFlow
-_network: Any = None  # within a `Process`
 
 
 @dataclass(frozen=True)
@@ -88,24 +89,32 @@ class Process:
         name, revision = model.origin, None
         if name.startswith(hub.PREFIX):
             name, _, revision = name.removeprefix(hub.PREFIX).partition("@")
-        self._pool = loky.ProcessPoolExecutor(1)
+        self._pool, self._recipe = (
+            loky.ProcessPoolExecutor(1),
+            (model.kind, name, revision, *arguments),
+        )
+        # loky replaces a worker whose memory has grown, as it does at the first image.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         weakref.finalize(self, self._pool.shutdown, kill_workers=True)
         with as_input_error(model.origin, "Put that right, or give another model.", ValueError):
-            device = self._pool.submit(_load, model.kind, name, revision, *arguments).result()
+            device = self._pool.submit(_device, self._recipe).result()
         log.info("Running %s on the %s.", model.origin, "CPU" if device == "cpu" else "GPU")
 
     def __call__(self, *arguments: object) -> Any:
-        return self._pool.submit(_call, *arguments).result()
+        return self._pool.submit(_call, self._recipe, *arguments).result()
 
 
-def _load(kind: Kind, *arguments: object) -> str:
-    global _network
+@functools.cache
+def _network(kind: Kind, *arguments: object) -> Any:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
     from detection.inference import torch_networks
 
-    _network = getattr(torch_networks, kind)(*arguments)
-    return str(_network.device)
+    return getattr(torch_networks, kind)(*arguments)
 
 
-def _call(*arguments: object) -> Any:
-    return _network(*arguments)
+def _device(recipe: tuple[Any, ...]) -> str:
+    return str(_network(*recipe).device)
+
+
+def _call(recipe: tuple[Any, ...], *arguments: object) -> Any:
+    return _network(*recipe)(*arguments)

@@ -96,7 +96,7 @@ class Labeller(Detector):
                 raise InputError(f"{model.origin} finds what you name. Give --classes.")
             super().__init__(list(self.words))
             self._columns = list(range(len(self.words)))
-            self.network = foundation.Process(model, [*map(_prompt, self.words.values())])
+            self.network = foundation.Process(model, *map(_prompt, self.words.values()))
         else:
             ids = dict(pytorch_formats.read_classes(model.config))
             super().__init__(ids)

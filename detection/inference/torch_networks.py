@@ -40,13 +40,13 @@ class Owl(_Network):
     """OWL-ViT and OWLv2, which give a box and a logit for each prompt at every patch."""
 
     @torch.inference_mode()
-    def __init__(self, name: str, revision: str | None, prompts: list[str]) -> None:
+    def __init__(self, name: str, revision: str | None, *prompts: str) -> None:
         super().__init__(transformers.AutoModelForZeroShotObjectDetection, name, revision)
         most = self.model.config.text_config.max_position_embeddings
         for prompt in prompts:
             if len(self.processor.tokenizer(prompt).input_ids) > most:
                 raise ValueError(f"it reads at most {most} tokens, and '{prompt}' has more")
-        text = self.processor(text=prompts, return_tensors="pt").to(self.device)
+        text = self.processor(text=list(prompts), return_tensors="pt").to(self.device)
         self._queries = self.model.base_model.get_text_features(**text).pooler_output[None]
 
     @torch.inference_mode()
@@ -68,7 +68,7 @@ class Owl(_Network):
 class Grounded(_Network):
     """Any other zero-shot detector. Each prompt takes a pass, so that no phrases get mixed."""
 
-    def __init__(self, name: str, revision: str | None, prompts: list[str]) -> None:
+    def __init__(self, name: str, revision: str | None, *prompts: str) -> None:
         super().__init__(transformers.AutoModelForZeroShotObjectDetection, name, revision)
         self._prompts = prompts
 
