@@ -84,7 +84,7 @@ def check_stretching(model: "Predictor", file: Exported, samples: Samples) -> No
         split = samples.labelled.sample(_TO_SCORE)
         ours, theirs = (each.evaluate_split(split).metrics["AP"] or 0 for each in (model, file))
         figures = f"AP goes from {ours:.3f} to {theirs:.3f} on {len(split.records)} labelled images"
-        is_harmless = ours - theirs <= _MOST_LOST_AP
+        is_harmless = ours - theirs <= min(_MOST_LOST_AP, ours / 10)
     else:
         tolerance = TOLERANCES["int8"]
         pixels = (pixels for _, pixels in _read_evenly(samples.images, _TO_SCORE // 4, model))

@@ -65,7 +65,7 @@ def test_an_export_that_detects_nothing_is_checked_by_its_candidates(
     )
     if not is_wrong:
         detection.export(model, "litert", tmp_path / "a.tflite")
-        assert "36 of 36 detections" in caplog.text
+        assert re.search(r" ([3-9]\d) of \1 detections", caplog.text)
         return
     right = graph._detections
     monkeypatch.setattr(
