@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from configs.data import Input
+from configs.data import Data, Input
 from configs.errors import log
 from configs.task import Task
 from dataloader import datasets, identity, splitting
@@ -228,3 +228,11 @@ def _name_hash(record: Record) -> str:
 
 def _hashed(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+class Training(NamedTuple):
+    """What a model or an export records of its run's data."""
+
+    provenance: Provenance
+    conventions: Data  # how its labels were read, without their paths
+    crowds_as_objects: bool

@@ -37,7 +37,7 @@ from modeling.metrics.evaluator import Evaluation, Metrics, Precisions
 from modeling.weights.model_folder import Manifest, ModelFolder
 
 if TYPE_CHECKING:
-    from detection.inference.loading import Training
+    from detection.data.provenance import Training
 
 T = TypeVar("T")
 Picture: TypeAlias = str | os.PathLike[str] | bytes | np.ndarray | Image.Image

@@ -23,7 +23,7 @@ from modeling.weights import published
 from modeling.weights.model_folder import ModelFolder
 
 if TYPE_CHECKING:
-    from detection.data.provenance import Provenance
+    from detection.data.provenance import Training
 
 AnyModel = Place | Detector  # a `Run` counts as its folder
 Size = int | Sequence[int] | None
@@ -37,14 +37,6 @@ class ExportFile(NamedTuple):
 
 class DetectorClass(NamedTuple):
     reference: str  # file.py:Class
-
-
-class Training(NamedTuple):
-    """What a model or an export records of its run's data."""
-
-    provenance: "Provenance"
-    conventions: Data  # how its labels were read, without their paths
-    crowds_as_objects: bool
 
 
 def load(
@@ -159,9 +151,9 @@ def require(
     return StoredLabeller.find(path) or published.require(path)
 
 
-def training_of(model: AnyModel) -> Training:
+def training_of(model: AnyModel) -> "Training":
     """It builds no network, and runs none of the model's code."""
-    from detection.data.provenance import Provenance
+    from detection.data.provenance import Provenance, Training
 
     stored, path = require(model), name_of(model)
     if isinstance(stored, Detector) and stored.read_training:
