@@ -1,4 +1,4 @@
-"""Trains our recipe and torchvision's detectors in turn on the same cores; a table and a plot.
+"""Trains our recipe and torchvision's detectors in turn on the same cores.
 
 Every run is scored once, at its end. The peers get the image size and precision that our run chose.
 Their learning rate and batch size are searched by short runs, and the best gets the full time.
@@ -104,32 +104,6 @@ class Race:
         return metrics.get(self._metric, 0), metrics.get(f"{self._metric}50", 0)
 
 
-def plot(results: list[Result], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    axes = Figure((6, 3.4), layout="constrained").subplots()
-    for side, marker in zip(dict.fromkeys(each.side for each in results), "os^", strict=False):
-        points = [(each.seconds, each.ap) for each in results if each.side == side]
-        axes.plot(*zip(*points, strict=True), marker, label=side)
-    axes.set(xscale="log", xlabel="seconds of training", ylabel="AP", title=title)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xticks([15, 30, 60, 120, 240, 480])
-    axes.minorticks_off()
-    axes.grid(alpha=0.3)
-    axes.legend()
-    axes.figure.savefig(path, dpi=110)  # type: ignore[union-attr]
-
-
-def with_rows(page: str, name: str, results: list[Result]) -> str:
-    """The page with these results in place of its table's rows for the data set `name`."""
-    mark, lines = f"| {name} | ", page.split("\n")
-    old = [index for index, line in enumerate(lines) if line.startswith(mark)]
-    if not old:
-        sys.exit(f"The page has no row that starts with '{mark}'. Add one where the results go.")
-    lines[old[0] : old[-1] + 1] = [f"| {name} {each}" for each in results]
-    return "\n".join(lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=PEERS)
@@ -141,14 +115,7 @@ def main() -> None:
     parser.add_argument("--search_seconds", type=float, default=45)
     parser.add_argument("--peer_anchor", type=int, default=16, help="the smallest, in pixels")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for our runs")
-    parser.add_argument("--page", type=Path, help="Markdown, whose rows for this data it rewrites")
     args = parser.parse_args()
-
-    results: list[Result] = []
-
-    def keep(result: Result) -> None:
-        print(result, flush=True)
-        results.append(result)
 
     def trial(race: Race, model: str, rate: float, batch: int) -> float:
         result = race.peer(model, rate, batch, args.search_seconds, "few")
@@ -159,17 +126,13 @@ def main() -> None:
         (work := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         race = Race(args, work)
         for seed in range(args.seeds):
-            keep(race.ours(f"{args.seconds / 60:.3g} minutes", seed))
+            print(race.ours(f"{args.seconds / 60:.3g} minutes", seed), flush=True)
         for length in args.lengths:
-            keep(race.ours(length, 0))
+            print(race.ours(length, 0), flush=True)
         print(f"Our last model predicts in {1000 * race.our_prediction():.0f} ms.", flush=True)
         for model in PEERS[args.recipe]:
             best = search.climb(partial(trial, race, model))
-            keep(race.peer(model, *best, args.peer_seconds, "val"))
-    if args.page:
-        name = args.data.resolve().name
-        plot(results, f"{args.recipe} on {name}", args.page.with_name(f"{name}.png"))
-        args.page.write_text(with_rows(args.page.read_text("utf-8"), name, results), "utf-8")
+            print(race.peer(model, *best, args.peer_seconds, "val"), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks import real_sets, search, time_to_ap, tuning_sets
+from benchmarks import real_sets, search, tuning_sets
 from configs import recipes
 from dataloader import datasets, demo
 from tests.builders import small_overrides
@@ -27,13 +27,6 @@ def test_the_search_reaches_a_peak_anywhere_and_tries_nothing_twice(peak):
 
 def test_the_search_ends_when_every_score_is_the_same():
     assert search.climb(lambda rate, batch: 0.0) == (3e-4, 1)
-
-
-def test_new_results_replace_only_the_rows_of_their_data_set():
-    page = "| a | old |\n| a | older |\n| b | other |\n\nText.\n"
-    result = time_to_ap.Result("ours", "auto", 10, 2, 0.5, 0.9, "1 GB")
-    row = "| a | ours, auto | 10 | 2.00 | 0.500 | 0.900 | 1 GB |"
-    assert time_to_ap.with_rows(page, "a", [result]) == f"{row}\n| b | other |\n\nText.\n"
 
 
 def test_held_out_images_are_not_trained_on(tmp_path):
