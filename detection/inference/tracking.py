@@ -44,6 +44,7 @@ class Tracker:
             sv.Point(*line[:2]), sv.Point(*line[2:]), triggering_anchors=[sv.Position.CENTER]
         )
         self._votes: dict[int, Counter[str]] = defaultdict(Counter)
+        self._margins: dict[int, float] = defaultdict(float)  # the sums of score less threshold
         self._crossed: set[int] = set()
 
     def update(self, found: Detections) -> Detections:
@@ -62,6 +63,7 @@ class Tracker:
         found = replace(found, track_ids=ids)[ids > 0]
         for id_, name, score in zip(ids[ids > 0], found.labels, found.scores, strict=True):
             self._votes[id_][name] += score
+            self._margins[id_] += score - self._thresholds[name]
         return found
 
     def draw(self, found: Detections) -> Image.Image:
@@ -73,6 +75,10 @@ class Tracker:
         return picture
 
     def counts(self) -> Counter[str]:
-        """The objects so far, each under the class that its detections' scores vote for."""
-        counted = self._crossed if self._line else self._votes
+        """The objects so far, each under the class that its detections' scores vote for.
+
+        A track's mean score must reach the threshold, which any weak object passes now and then.
+        """
+        tracks = self._crossed if self._line else self._votes
+        counted = (id_ for id_ in tracks if self._margins[id_] >= 0)
         return Counter(self._votes[id_].most_common(1)[0][0] for id_ in counted)

@@ -59,6 +59,14 @@ def test_without_tracks_every_frame_counts_and_agnostic_nms_keeps_one_box_an_obj
     assert found["counts"] == {"cat": 18, "car": 22}
 
 
+def test_a_track_that_is_mostly_under_the_threshold_is_not_counted(clip):
+    def doubtful(image):
+        return [(0, 40, 30, 60, "car", 0.55 if image.mean() < 55 else 0.3)]
+
+    assert detection.predict(Scripted(doubtful), clip, track=True, min_score=0.5)["counts"] == {}
+    assert detection.predict(Scripted(doubtful), clip, track=True, min_score=0.35)["counts"]
+
+
 def test_a_clip_with_no_object_has_no_track(clip):
     assert detection.predict(Scripted([]), clip, line=(0, 0, 9, 9))["counts"] == {}
 
