@@ -1,6 +1,7 @@
 """Writes the Model Garden's MobileNetV2 RetinaNet as an int8 LiteRT file, with random weights.
 
-As in MediaPipe Model Maker's files, the graph ends before the boxes are decoded.
+Its shape is that of MediaPipe Model Maker's MOBILENET_V2_I320. As in that trainer's files, the
+graph ends before the boxes are decoded.
 """
 
 import argparse
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from official.core import exp_factory, task_factory
-from official.vision import registry_imports  # noqa: F401 - registers the experiments
+import tf_keras
+from official.vision import configs
+from official.vision.modeling import factory
 
 
 def main() -> None:
@@ -18,10 +20,17 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--classes", type=int, required=True)
     args, shape = parser.parse_args(), [1, 320, 320, 3]
-    config = exp_factory.get_exp_config("retinanet_mobile_coco").task
-    config.model.override({"input_size": shape[1:], "num_classes": args.classes + 1})
-    config.model.norm_activation.use_sync_bn = False
-    model, rng = task_factory.get_task(config).build_model(), np.random.default_rng(0)
+    separable = {"num_filters": 128, "use_separable_conv": True}
+    config = configs.retinanet.RetinaNet(input_size=shape[1:], num_classes=args.classes + 1)
+    config.override({
+        "max_level": 6,
+        "backbone": {"type": "mobilenet", "mobilenet": {"model_id": "MobileNetV2"}},
+        "decoder": {"type": "fpn", "fpn": separable},
+        "head": separable,
+        "norm_activation": {"activation": "relu6", "use_sync_bn": False},
+    })  # fmt: skip
+    model = factory.build_retinanet(tf_keras.layers.InputSpec(shape=shape), config)
+    rng = np.random.default_rng(0)
     for variable in model.variables:  # the converter would drop the layers that start at zero
         if "gamma" in variable.name:
             variable.assign(tf.ones_like(variable))
