@@ -118,7 +118,10 @@ class Labeller(Detector):
         for image in batch:
             if (found := self._seen.pop(identity.checksum_of_pixels(image), None)) is None:
                 found = self.decode(self.network(image), self.heads, image)
-            yield found[found.scores >= min_score]
+            kept = found.scores >= min_score
+            if self.agnostic_iou:  # first, or a second guess with a lower threshold would win
+                kept = best_of_each_object(found, kept, self.agnostic_iou)
+            yield found[kept]
 
     def decode(self, outputs: Arrays, heads: Arrays, image: np.ndarray) -> Detections:
         boxes, logits = outputs["boxes"], outputs["logits"][:, self._columns]

@@ -181,6 +181,15 @@ def test_a_fit_that_only_learns_its_examples_by_heart_is_not_used(network, photo
     assert detection.load(tmp_path / "out/labeller").heads == {}
 
 
+def test_an_object_under_its_own_threshold_does_not_get_its_second_guess(network, photos, tmp_path):
+    def unsure(image):  # it scores 0.5 as a cat, and 0.27 as a dog
+        return {"boxes": np.float32([[5, 5, 25, 25]]), "logits": np.float32([[0, -1]])}
+
+    options = {"classes": ["cat", "dog"], "min_score": {"cat": 0.6, "dog": 0.1}}
+    counts = detection.label(photos, tmp_path / "out", model=network("owlvit", unsure), **options)
+    assert counts == {"cat": 0, "dog": 0}
+
+
 def spots(image):
     """It sees a white spot, whatever the words."""
     rows, columns = np.nonzero(image.min(axis=2) == 255)
