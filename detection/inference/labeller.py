@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
@@ -61,7 +61,9 @@ class StoredLabeller:
 
     model: str
     words: dict[str, str] = field(default_factory=dict)
-    min_scores: dict[str, float] = field(default_factory=dict)
+    min_scores: dict[str, Annotated[float, pydantic.Field(ge=0, le=1)]] = field(
+        default_factory=dict
+    )
     tile_size: tuple[int, int] | None = None
     trained_on: dict[str, Any] = field(default_factory=dict)  # the provenance of its examples
     folder: Path | None = None
