@@ -1,4 +1,7 @@
-"""Follows objects through a video with the ByteTrack of `trackers`, and counts each once."""
+"""Follows objects through a video with the BoT-SORT of `trackers`, and counts each once.
+
+It makes up for the camera's motion, without which small objects are lost in a pan.
+"""
 
 import importlib.util
 from collections import Counter, defaultdict
@@ -30,15 +33,16 @@ class Tracker:
 
     def __init__(self, thresholds: Thresholds, rate: float, line: Sequence[float] | None) -> None:
         import supervision as sv
-        from trackers import ByteTrackTracker
+        from trackers import BoTSORTTracker
 
         self._thresholds, self._ends = thresholds, line or ()
         self.lowest = {name: _WEAK * score for name, score in thresholds.items()}  # to detect from
-        self._tracker = ByteTrackTracker(  # it is given scores on which each threshold is 0.5
+        self._tracker = BoTSORTTracker(  # it is given scores on which each threshold is 0.5
             frame_rate=rate,
             track_activation_threshold=0.5,
             high_conf_det_threshold=0.5,
             minimum_consecutive_frames=_FRAMES_TO_CONFIRM,
+            instant_first_frame_activation=False,
         )
         self._line = line and sv.LineZone(
             sv.Point(*line[:2]), sv.Point(*line[2:]), triggering_anchors=[sv.Position.CENTER]
@@ -54,7 +58,7 @@ class Tracker:
         needed = np.array([self._thresholds[name] for name in found.labels])
         given.confidence = found.scores / np.maximum(found.scores + needed, 1e-9)
         given.data["row"] = np.arange(len(found))
-        tracked = self._tracker.update(given)
+        tracked = self._tracker.update(given, frame=found.pixels)
         tracked, ids = tracked[tracked.tracker_id >= 0], np.zeros(len(found), int)
         ids[tracked.data.get("row", [])] = tracked.tracker_id + 1
         if self._line:

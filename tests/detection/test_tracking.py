@@ -67,6 +67,21 @@ def test_a_track_that_is_mostly_under_the_threshold_is_not_counted(clip):
     assert detection.predict(Scripted(doubtful), clip, track=True, min_score=0.35)["counts"]
 
 
+def test_a_pan_that_is_faster_than_an_object_is_wide_keeps_its_track(tmp_path):
+    blocks = np.random.default_rng(0).integers(0, 150, (20, 60, 3), np.uint8)
+    ground = blocks.repeat(12, axis=0).repeat(12, axis=1)
+    ground[100:110, 300:310] = 255
+    with video.open_writer(clip := tmp_path / "pan.mp4", 25) as add:
+        for left in range(0, 280, 14):
+            add(ground[:, left : left + 320])
+
+    def spot(image):
+        rows, columns = np.nonzero(image.min(axis=2) > 210)
+        return [(columns.min(), rows.min(), columns.max() + 1, rows.max() + 1, "car", 0.9)]
+
+    assert detection.predict(Scripted(spot), clip, track=True)["counts"] == {"car": 1}
+
+
 def test_a_clip_with_no_object_has_no_track(clip):
     assert detection.predict(Scripted([]), clip, line=(0, 0, 9, 9))["counts"] == {}
 
