@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the schema and docs/api.md from the docstrings: `make docs`.
+"""Writes the manual's pages of settings, problems and the API from the code: `make docs`.
 
 A comment at the end of a field's or an argument's line counts as its description, and a string
 below an assignment as its docstring.
@@ -23,6 +23,7 @@ from configs.detr import DetrParams, DFineParams
 from configs.mask_rcnn import MaskRCNNParams
 from configs.retinanet import RetinaNetParams
 from configs.schema import Params, declared
+from dataloader import problems
 
 _FIRST_INTERNAL_MEMBER = "Field", "iou_type"
 _PACKAGES = ("configs", "dataloader", "detection", "detection_fields", "modeling")
@@ -37,6 +38,15 @@ _SCHEMAS: dict[str, type[Params]] = {
     "DETR": DetrParams,
     "D-FINE": DFineParams,
 }
+_PROBLEMS_OPENING = f"""# Problems in data
+
+`detection inspect` lists these, and `train` and `eval` print one line for each kind that they find.
+A run stops if more than {problems.A_FEW}, and more than {problems.LARGE_SHARE:.0%}, of the images
+or objects are dropped. `input.strict: true` makes every fault an error, and lets advice pass.
+`make docs` writes this page from the code.
+
+| kind | level | what it counts | what to do |
+|---|---|---|---|"""
 _API_OPENING = """# The Python API
 
 `detection` is the only public import name. It is typed, works in a notebook, and can train any
@@ -65,7 +75,7 @@ _HEADINGS = {
         "Hook Every NewBest NoGain Executor",
     ),
     _OTHER_NAMES: (
-        "See also [Writing a model](models.md) and [its checks](models.md#checking-it).",
+        "See also [Writing a model](models.md).",
         "Model Tensors LossFn ClassAxis RetinaNet MaskRCNN DETR DFINE check Finding",
     ),
     "Tasks and fields": (
@@ -95,6 +105,14 @@ def _settings_rows(schema: type[Params]) -> Iterator[str]:
         if field.description:
             default = "" if field.is_required() else f"`{to_json(field.default).decode()}`"
             yield _row(f"`{key}`", default, field.description)
+
+
+def problems_page() -> str:
+    rows = [_PROBLEMS_OPENING]
+    for name, kind in problems.KINDS.items():
+        level = "error" if kind.stops else "fault" if kind.is_fault else "advice"
+        rows.append(_row(f"`{name}`", level, kind.outcome, kind.remedy))
+    return "\n".join(rows) + "\n"
 
 
 def api_page() -> str:
@@ -296,7 +314,7 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(each.replace("|", r"\|") for each in cells) + " |"
 
 
-PAGES = {"settings.md": settings_page, "api.md": api_page}
+PAGES = {"settings.md": settings_page, "problems.md": problems_page, "api.md": api_page}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():

@@ -1,18 +1,17 @@
 """Labels that parse, but cannot be what was meant."""
 
 import json
-import re
 
 import numpy as np
 import pytest
 from pycocotools import mask as rle
 
 import detection
-from dataloader import datasets, problems
+from dataloader import datasets
 from dataloader.checks import dataset_warnings
 from dataloader.formats import tfrecord
 from detection_fields import segmentations
-from tests.builders import ROOT, write_coco
+from tests.builders import write_coco
 from tests.dataloader.label_files import kinds, objects, write_annotations, write_labels
 
 BOX, OTHER = {"bbox": [5, 5, 20, 10]}, {"bbox": [30, 20, 20, 10]}
@@ -118,8 +117,3 @@ def test_a_broken_mask_is_dropped_in_labels_and_refused_in_results(counts, tmp_p
     assert "Masks dropped whose runs do not add up" in caplog.text
     with pytest.raises(detection.InputError, match="do not add up"):
         score(path, [broken | {"category_id": 1}])
-
-
-def test_the_manual_lists_every_kind_of_problem():
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/problems.md").read_text("utf-8"), re.M)
-    assert sorted(listed) == sorted(problems.KINDS)
