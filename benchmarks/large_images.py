@@ -1,4 +1,4 @@
-"""Measures tiles, deep pixels and crowds. Each prints rows for docs/benchmarks.md."""
+"""Measures tiles, deep pixels and crowds."""
 
 import argparse
 import json

@@ -1,5 +1,5 @@
 # D-FINE for fine-tuning, from weights trained on COCO. The starting weights set its size.
-# The optimizer follows the authors' dfine_hgnetv2_s_custom.yml; see docs/dfine.md.
+# The optimizer follows the authors' dfine_hgnetv2_s_custom.yml. It has not been tuned here.
 type: dfine
 enable_summary: true
 
@@ -9,6 +9,7 @@ input:
   antialias: auto
   keep_aspect_ratio: false
   max_num_instances: auto
+  # These stand for the authors' photometric distortions, zoom-outs and crops.
   aug_color_jitter: 0.25
   aug_scale_min: 0.5
   aug_scale_max: 1.5

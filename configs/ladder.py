@@ -1,6 +1,6 @@
 """The ladder of `auto`: each rung spends more on an image than the last, and learns more from it.
 
-The rungs come in the order of their gain per second. docs/benchmarks.md says which are measured.
+The rungs come in the order of their gain per second. docs/training.md says which are measured.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -44,7 +44,8 @@ _LARGE_DINOV2 = _ALL_BLOCKS | _AUGMENTED | _WIDE | {"dinov2.window_size": 64}  #
 # A model that is fine-tuned keeps these.
 BACKBONE_KEYS, HEAD_KEYS = (*_RESNET_50,), (*_WIDE, "retinanet_head.share_tower")
 
-# Wherever DINOv2 suits the data and has its epochs, it beats every ResNet.
+# Wherever DINOv2 suits the data and has its epochs, it beats every ResNet: on held-out images of an
+# aquarium it has AP 0.286 against 0.268 after 30 minutes, but 0.141 against 0.192 after 7.
 RUNGS = (
     Rung("resnet", "ResNet-18 on a small input", "small", 840_000, 0, 0, {}),
     Rung("resnet", "ResNet-18", "accurate", 840_000, 8, 0, {}),

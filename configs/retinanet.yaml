@@ -1,6 +1,6 @@
 # RetinaNet for fine-tuning. It reaches a good detector quickly, even on a CPU.
 # The classes, image size, pyramid, object limit and length come from the data.
-# The figures below are from short runs on held-out training images; see docs/benchmarks.md.
+# The figures below are from short runs on held-out training images.
 type: retinanet
 
 input:

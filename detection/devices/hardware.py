@@ -26,7 +26,9 @@ _GPU_FAILURES = re.compile(
 )
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _MIN_STEPS_PER_EPOCH = 2, 50
-_LARGEST_MEASURED_BATCH = 64  # the learning rate grows up to here; see docs/benchmarks.md
+# The learning rate grows with the batch's root. On held-out cards, that is within 0.02 AP of the
+# best factor at batches of 16 and 64.
+_LARGEST_MEASURED_BATCH = 64
 _MAX_WORKERS = 32
 # Relative to two cores with AVX2, in float32 and in 16 bits. Those of accelerators are estimates.
 _CPU_SPEEDS, _ACCELERATOR_SPEEDS = (1.0, 2.0), (30.0, 120.0)
