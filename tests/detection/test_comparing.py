@@ -12,8 +12,7 @@ import detection
 from configs.data import Data
 from dataloader import identity
 from detection import cli
-from detection.data.provenance import Provenance
-from detection.inference import loading
+from detection.data.provenance import Provenance, Training
 from detection.reporting import compare
 from tests.builders import write_coco
 from tests.detection.scripted import Scripted
@@ -35,7 +34,7 @@ def compared(tmp_path):
         for number, model in enumerate(models):
             model.origin = f"<b>{number}"
         for model, provenance in zip(models, trained_on, strict=False):
-            model.read_training = partial(loading.Training, provenance, Data(), False)
+            model.read_training = partial(Training, provenance, Data(), False)
         return detection.compare(models, tmp_path / "data", **options)
 
     return compared
