@@ -1,6 +1,6 @@
 """Finds the detectors and SAMs that `transformers` runs for us, and gives each a process.
 
-PyTorch and TensorFlow each bring their own CUDA libraries and LLVM, so they never share one.
+One process that loads both TensorFlow and a model of `transformers` can crash.
 """
 
 import functools
@@ -89,19 +89,17 @@ class Process:
         name, revision = model.origin, None
         if name.startswith(hub.PREFIX):
             name, _, revision = name.removeprefix(hub.PREFIX).partition("@")
-        self._pool, self._recipe = (
-            loky.ProcessPoolExecutor(1),
-            (model.kind, name, revision, *arguments),
-        )
+        self._pool = loky.ProcessPoolExecutor(1)
+        self._spec = model.kind, name, revision, *arguments  # each call brings it, for a new worker
         # loky replaces a worker whose memory has grown, as it does at the first image.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         weakref.finalize(self, self._pool.shutdown, kill_workers=True)
         with as_input_error(model.origin, "Put that right, or give another model.", ValueError):
-            device = self._pool.submit(_device, self._recipe).result()
+            device = self._pool.submit(_device, self._spec).result()
         log.info("Running %s on the %s.", model.origin, "CPU" if device == "cpu" else "GPU")
 
     def __call__(self, *arguments: object) -> Any:
-        return self._pool.submit(_call, self._recipe, *arguments).result()
+        return self._pool.submit(_call, self._spec, *arguments).result()
 
 
 @functools.cache
@@ -112,9 +110,9 @@ def _network(kind: Kind, *arguments: object) -> Any:
     return getattr(torch_networks, kind)(*arguments)
 
 
-def _device(recipe: tuple[Any, ...]) -> str:
-    return str(_network(*recipe).device)
+def _device(spec: tuple[Any, ...]) -> str:
+    return str(_network(*spec).device)
 
 
-def _call(recipe: tuple[Any, ...], *arguments: object) -> Any:
-    return _network(*recipe)(*arguments)
+def _call(spec: tuple[Any, ...], *arguments: object) -> Any:
+    return _network(*spec)(*arguments)
