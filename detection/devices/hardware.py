@@ -27,7 +27,7 @@ _GPU_FAILURES = re.compile(
 _DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 _CPU_BATCH, _MIN_STEPS_PER_EPOCH = 2, 50
 # The learning rate grows with the batch's root. On held-out cards, that is within 0.02 AP of the
-# best factor at batches of 16 and 64.
+# best factor tried, at batches of 16 and 64.
 _LARGEST_MEASURED_BATCH = 64
 _MAX_WORKERS = 32
 # Relative to two cores with AVX2, in float32 and in 16 bits. Those of accelerators are estimates.
