@@ -19,6 +19,7 @@ from benchmarks import peers, step
 from benchmarks.peers.timing import median_seconds
 
 RECIPES = "retinanet.yaml", "retinanet_dinov2.yaml"
+_CLASSES = {name: id_ for id_, name in enumerate("abcdefg", start=1)}
 _PEERS = {"YOLOv8n": "ultralytics_step.py", "transformers' DINOv2": "transformers_dinov2_step.py"}
 
 
@@ -26,6 +27,7 @@ def settings(recipe: str, side: int, precision: str) -> detection.Params:
     overrides = [
         f"architecture={{num_classes: 8, min_level: 3, max_level: 5, precision: {precision}}}",
         f"input={{output_size: [{side}, {side}], max_num_instances: 100, tile: 'off'}}",
+        f"input.classes={list(_CLASSES)}",
         "dinov2={hidden_size: 384, num_heads: 6, num_blocks: 12}",
         "postprocess={max_total_size: 100, pre_nms_num_boxes: 3000}",
         "train={total_steps: 1000, batch_size: 2}",
@@ -35,7 +37,7 @@ def settings(recipe: str, side: int, precision: str) -> detection.Params:
 
 def ours(params: detection.Params, batch: dict[str, np.ndarray], steps: int) -> dict[str, float]:
     model = detection.RetinaNet(params)
-    predictor = detection.Predictor(model, {str(id_): id_ for id_ in range(1, 8)})
+    predictor = detection.Predictor(model, _CLASSES)
     prediction = median_seconds(lambda: predictor.predict(batch["images"][0]), steps)
     return {"seconds": step.seconds_per_step(model, batch, steps), "prediction": prediction}
 
