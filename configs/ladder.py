@@ -44,16 +44,17 @@ _LARGE_DINOV2 = _ALL_BLOCKS | _AUGMENTED | _WIDE | {"dinov2.window_size": 64}  #
 # A model that is fine-tuned keeps these.
 BACKBONE_KEYS, HEAD_KEYS = (*_RESNET_50,), (*_WIDE, "retinanet_head.share_tower")
 
-# Wherever DINOv2 suits the data and has its epochs, it beats every ResNet: on held-out images of an
-# aquarium it has AP 0.286 against 0.268 after 30 minutes, but 0.141 against 0.192 after 7.
+# A ResNet makes about three steps for each of DINOv2's, and so leads until DINOv2 has its epochs.
+# On held-out cards it has AP 0.714 where DINOv2 has 0.676 after 9 epochs, and on a held-out
+# aquarium it has 0.268 where DINOv2 has 0.286 after 30 minutes.
 RUNGS = (
     Rung("resnet", "ResNet-18 on a small input", "small", 840_000, 0, 0, {}),
-    Rung("resnet", "ResNet-18", "accurate", 840_000, 8, 0, {}),
+    Rung("resnet", "ResNet-18", "accurate", 840_000, 12, 0, {}),
     Rung("resnet", "ResNet-18 with a wider head", "large", 450_000, 40, 3, _LARGE_RESNET),
     Rung("resnet", "ResNet-50", "large", 200_000, 120, 6, _LARGE_RESNET | _RESNET_50, True),
-    Rung("dinov2", "DINOv2 on a small input", "small", 360_000, 4, 0, {}),
-    Rung("dinov2", "DINOv2", "accurate", 320_000, 8, 0, {}),
-    Rung("dinov2", "all of DINOv2", "accurate", 200_000, 22, 4, _ALL_BLOCKS),
-    Rung("dinov2", "all of DINOv2 on a large input", "large", 150_000, 28, 7, _LARGE_DINOV2),
-    Rung("dinov2", "DINOv2-base", "large", 50_000, 36, 15, _LARGE_DINOV2 | _DINOV2_BASE, True),
+    Rung("dinov2", "DINOv2 on a small input", "small", 210_000, 12, 0, {}),
+    Rung("dinov2", "DINOv2", "accurate", 240_000, 10, 0, {}),
+    Rung("dinov2", "all of DINOv2", "accurate", 140_000, 22, 4, _ALL_BLOCKS),
+    Rung("dinov2", "all of DINOv2 on a large input", "large", 120_000, 28, 7, _LARGE_DINOV2),
+    Rung("dinov2", "DINOv2-base", "large", 45_000, 36, 15, _LARGE_DINOV2 | _DINOV2_BASE, True),
 )

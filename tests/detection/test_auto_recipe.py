@@ -60,7 +60,7 @@ def spending(minutes, power=TWO_CORES, *overrides):
 
 
 def test_each_larger_budget_buys_one_more_thing():
-    assert [spending(minutes) for minutes in (5, 15, 60, 200, 600, 2400)] == [
+    assert [spending(minutes) for minutes in (5, 45, 60, 240, 700, 2400)] == [
         ("imagenet", 288, 96, False),
         ("dinov2-small", 288, 96, False),
         ("dinov2-small", 384, 96, False),
@@ -68,6 +68,14 @@ def test_each_larger_budget_buys_one_more_thing():
         ("dinov2-small", 544, 128, True),
         ("dinov2-base", 544, 128, True),
     ]
+
+
+def test_three_minutes_on_large_objects_go_to_a_resnet():
+    """A small input makes DINOv2 affordable, but a ResNet makes three times its steps."""
+    for speed in (1, 2):
+        train, power = labelled(200, count=300), hardware.Power(speed)
+        choice = chosen("train.total_steps=3 minutes", train=train, power=power)
+        assert choice.recipe == "retinanet.yaml"
 
 
 def test_a_cpu_with_the_minutes_gets_what_a_gpu_gets_by_default():
