@@ -35,7 +35,7 @@ PUBLISHED = {"dfine.yaml": "D-FINE", "detr.yaml": "DETR"}  # `auto` tries the fi
 _IMAGES_PER_CLASS, _MOST_IMAGES, _MOST_SOURCES = 6, 150, 3
 _LEAST_SCORE = 0.02  # the mean over a class's objects, below which the detector has not seen them
 _LEAST_SHARE = 0.5  # of the leading class's votes
-_ROUNDS = {8: 0.15, 48: 0.4}  # the AP that it needs on so many images; most data fails the first
+_ROUNDS = {8: 0.15, 16: 0.25, 48: 0.4}  # the AP that it needs on so many images, in turn
 _UNKNOWN_BELOW, _MOST_UNKNOWN = 0.1, 0.2  # the AP of a class, and the share of objects in such
 _ABOUT_THE_MODEL = {  # names of settings and sections, with which the user has a RetinaNet in mind
     *("type", "anchor", "fpn", "norm_activation", "postprocess", *candidates.BACKBONES),
