@@ -86,13 +86,13 @@ def main() -> None:
     parser.add_argument(
         "--recipes", nargs="*", default=["auto"], help="each may have overrides: 'auto seed=1'"
     )
-    parser.add_argument("--baseline", type=Path, help="a checkout whose retinanet.yaml runs too")
+    parser.add_argument("--baseline", type=Path, help="a checkout that runs the recipes too")
     parser.add_argument("--sets", nargs="+", choices=tuning_sets.REAL, default=tuning_sets.REAL)
     parser.add_argument("--lengths", nargs="+", default=["3", "default"], help="in minutes")
     parser.add_argument("--held_out", action="store_true", help="validate on training images")
     args = parser.parse_args()
-    entries = [Entry(name, HERE) for name in args.recipes]
-    entries += [Entry("retinanet.yaml", args.baseline.resolve())] if args.baseline else []
+    checkouts = [HERE, args.baseline.resolve()] if args.baseline else [HERE]
+    entries = [Entry(name, checkout) for name, checkout in product(args.recipes, checkouts)]
 
     columns = "data", "recipe", "minutes", "AP", "AP50", "steps", "seconds", "GB", "ms to predict"
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
