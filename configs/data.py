@@ -204,8 +204,8 @@ class Input(Section):
     aug_shear_degrees: Degrees = setting(0.0, "The maximum random shear, in degrees.")
     aug_color_jitter: Fraction = setting(0.0, "The strength of colour jitter, from 0 to 1.")
     aug_mosaic: Fraction = setting(0.0, "The probability that an example is a four-image mosaic.")
-    aug_mosaic_scale: tuple[Positive, Positive] = setting(
-        (0.5, 1.0), "The range of the scale of a mosaic's images, relative to their usual one."
+    aug_mosaic_scale: tuple[Positive, Positive] | Auto = setting(
+        (0.5, 1.0), "The range of scales of a mosaic's images; `auto` enlarges only small objects."
     )
     aug_mosaic_antialias: bool = setting(False, "Shrink a mosaic's images by averaging over areas.")
     aug_scale_min: Positive = setting(1.0, "The minimum factor of random scale jitter.")
@@ -233,7 +233,7 @@ class Input(Section):
     def _consistent(self) -> Self:
         if self.aug_scale_min > self.aug_scale_max:
             raise ValueError("aug_scale_min must not exceed aug_scale_max")
-        if self.aug_mosaic_scale[0] > self.aug_mosaic_scale[1]:
+        if self.aug_mosaic_scale != "auto" and self.aug_mosaic_scale[0] > self.aug_mosaic_scale[1]:
             raise ValueError("aug_mosaic_scale must go from a lower value to a higher one")
         if section.parse_duration(self.aug_plain_ending).unit == "minute":
             raise ValueError("aug_plain_ending cannot be in minutes: give steps, epochs or %")

@@ -14,7 +14,7 @@ input:
   aug_scale_min: 0.8
   aug_scale_max: 1.25
   aug_mosaic: 0.5
-  aug_mosaic_scale: [0.7, 1.4]
+  aug_mosaic_scale: auto
   aug_mosaic_antialias: true
   aug_plain_ending: 3 epochs
 

@@ -7,6 +7,7 @@ input:
   keep_aspect_ratio: false
   antialias: false
   aug_mosaic_antialias: false
+  aug_mosaic_scale: [0.7, 1.4]
   tile: 'off'
 architecture:
   backbone: mobilenetv4

@@ -99,11 +99,12 @@ def mosaic(samples: list[Sample], settings: Input, rng: np.random.Generator) -> 
     size = settings.size
     canvas = np.full((*size, samples[0].image.shape[2]), _GREY, np.uint8)
     meeting = np.round(rng.uniform(0.3, 0.7, 2) * size).astype(int)
+    low, high = resolved(settings.aug_mosaic_scale, "input.aug_mosaic_scale")
     parts = []
     # `after` says whether an image lies below the point, and whether it lies to its right.
     for sample, after in zip(samples, np.ndindex(2, 2), strict=True):
         whole = np.array(sample.image.shape[:2])
-        scale = _usual_scale(whole, settings) * rng.uniform(*settings.aug_mosaic_scale)
+        scale = _usual_scale(whole, settings) * rng.uniform(low, high)
         scaled = np.maximum(np.round(whole * scale), 1).astype(int)
         image = host_resize.resize(sample.image, scaled.tolist(), settings.aug_mosaic_antialias)
         room = np.minimum(np.where(after, size - meeting, meeting), scaled)

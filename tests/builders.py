@@ -101,6 +101,7 @@ def resolved(recipe, *overrides):
     now = params.flattened()
     found = params.limits_for(100) | {"input.max_num_instances": 4}
     found |= {"input.tile": "off", "input.antialias": True, "input.keep_aspect_ratio": True}
+    found |= {"input.aug_mosaic_scale": (0.5, 1.0)}
     return params.replace({key: value for key, value in found.items() if now[key] == "auto"})
 
 

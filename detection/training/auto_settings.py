@@ -28,6 +28,10 @@ _WEIGHT_KEYS = ("architecture.min_level", "architecture.max_level", "anchor.anch
 _NORMALIZATION = "pixel_mean", "pixel_std"
 _PIXEL_SETTINGS = "channels", "pixel_range", "pixel_type", "num_bands"
 _MOST_PADDING, _MOST_STRETCH = 0.15, 2  # the mean share of the input, and a ratio of scales
+# Mosaics that also enlarge their images help with small objects, but they cut large ones apart.
+# That costs about 0.02 AP on held-out cards and blood cells.
+_ENLARGING, _SHRINKING = (0.7, 1.4), (0.5, 1.0)
+_LARGEST_TO_ENLARGE = 1 / 6  # the median object's side, as a share of the input's
 
 
 def fill(params: Params, found: Values) -> Params:
@@ -88,6 +92,7 @@ def with_data(params: Params, data: Splits | None, earlier: Tree | None) -> Para
     """Fills in what the training data decides. `earlier` has the settings of the resumed run."""
     params = fill(params, {"input.antialias": True})
     if not data:
+        params = fill(params, {"input.aug_mosaic_scale": _SHRINKING})
         return fill(params, {"input.tile": "off", "input.keep_aspect_ratio": True})
     found = {"input.classes": data.classes, "data.rotated_boxes": data.rotated_boxes}
     params = with_field_settings(params.replace(found), data.train, earlier)
@@ -200,6 +205,8 @@ def _from_data(params: Params, train: Split) -> Values:
         raise InputError(f"{fault}. Change it, or set it to auto.")
     choose("input.keep_aspect_ratio", not _suits_stretching(params.input, train, size))
     small, usual, large = np.percentile(statistics.object_sides(train, size), [10, 50, 98])
+    has_small_objects = usual < _LARGEST_TO_ENLARGE * math.sqrt(math.prod(size))
+    choose("input.aug_mosaic_scale", _ENLARGING if has_small_objects else _SHRINKING)
     # Level 2 makes a step half as long again, which a few small objects do not repay.
     finest = int(np.clip(2 if small < (16 if usual < 20 else 7) else 3, levels[0], levels[-1]))
     finest = choose("architecture.min_level", finest)

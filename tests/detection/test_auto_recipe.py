@@ -302,3 +302,12 @@ def test_mixed_orientations_are_stretched(sizes, override, is_padded, caplog):
     assert params.input.keep_aspect_ratio is is_padded
     assert params.retinanet_loss.normalizer == 9  # the positives of each image's one object
     assert "stretch" not in caplog.text
+
+
+@pytest.mark.parametrize("recipe", ["retinanet.yaml", "mask_rcnn.yaml"])
+@pytest.mark.parametrize(("side", "largest"), [(60, 1.4), (250, 1.0)])
+def test_mosaics_enlarge_only_small_objects(recipe, side, largest):
+    train = labelled(side, TRIANGLE)
+    params = detection.load_params(recipe, ["architecture.num_classes=2"])
+    params = auto_settings.with_data(params, Splits(train, {"val": train}, []), None)
+    assert params.input.aug_mosaic_scale[1] == largest
