@@ -19,7 +19,7 @@ from benchmarks import peers, step
 from benchmarks.peers.timing import median_seconds
 
 RECIPES = "retinanet.yaml", "retinanet_dinov2.yaml"
-_CLASSES = {name: id_ for id_, name in enumerate("abcdefg", start=1)}
+_CLASSES: dict[str, int | str] = {name: id_ for id_, name in enumerate("abcdefg", start=1)}
 _PEERS = {"YOLOv8n": "ultralytics_step.py", "transformers' DINOv2": "transformers_dinov2_step.py"}
 
 
