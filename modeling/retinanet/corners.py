@@ -209,5 +209,7 @@ def _mean_clamped(low: tf.Tensor, high: tf.Tensor, reach: tf.Tensor) -> tf.Tenso
     """The mean of `_clamped` from `low` to `high`, which lie below, within or above the reach."""
     start, end = _clamped(low, reach), _clamped(high, reach)
     below = tf.nn.relu(tf.minimum(high, -reach) - low)
-    above, within = tf.nn.relu(high - tf.maximum(low, reach)), end - start + _TINY
+    above = tf.nn.relu(high - tf.maximum(low, reach))
+    # A graph's optimizer turns `end - start + tiny` into `end + tiny - start`, which rounds to 0.
+    within = tf.maximum(end - start, _TINY)
     return (within * (start + end) / 2 + (above - below) * reach) / (below + within + above)

@@ -41,14 +41,17 @@ def scattered(count, seed, extent=40):
     return np.float32(np.random.default_rng(seed).uniform(low, high, (count, 5)))
 
 
-def test_the_overlap_is_that_of_the_polygons_even_where_edges_coincide():
+@pytest.mark.parametrize("scale", [1, 16])
+def test_the_overlap_is_that_of_the_polygons_even_where_edges_coincide(scale):
     square, bar = (520, 320, 20, 20), (520, 320, 40, 10)
     awkward = [(*shape, turns * np.pi / 4) for shape in (square, bar) for turns in range(-1, 3)]
     awkward += [(540, 320, 20, 20, 0), (530, 320, 20, 20, 0), (520, 320, 2, 2, 0), (*bar, 1e-6)]
     rectangles = np.vstack([scattered(40, 0), np.float32(awkward)])
+    rectangles[:, :4] *= scale
     polygons = [polygon(*rectangle) for rectangle in rectangles.astype(float)]
     expected = [[true_iou(a, b) for b in polygons] for a in polygons]
-    found = rotated_iou(tf.constant(rectangles[:, None]), tf.constant(rectangles[None]))
+    in_a_graph = tf.function(rotated_iou, autograph=False)  # whose optimizer reorders sums
+    found = in_a_graph(tf.constant(rectangles[:, None]), tf.constant(rectangles[None]))
     assert np.count_nonzero(expected) > 1000
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
