@@ -106,9 +106,11 @@ def test_mediapipe_finds_what_the_model_does(phone, tmp_path):
     run, file, val = phone
     assert run.metrics["AP"] > 0.3
     assert "étoile <b>" in val.category_ids
-    assert detection.evaluate(file, run.params.data.path)["AP"] == pytest.approx(
-        run.metrics["AP"], abs=0.01
-    )
+    # The graph loses nothing. Rounding to int8 costs this briefly trained model up to 0.015.
+    exact = detection.export(run.model_dir, "mediapipe", tmp_path / "b.tflite", precision="float32")
+    for exported, tolerance in ((exact, 0.001), (file, 0.02)):
+        ap = detection.evaluate(exported, run.params.data.path)["AP"]
+        assert ap == pytest.approx(run.metrics["AP"], abs=tolerance)
     # At the file's own size no resizing differs. MediaPipe cuts its boxes down to whole pixels.
     photos, model = at_input_size(val, tmp_path), detection.load(file)
     for photo, theirs in peers.in_mediapipe(file, photos).items():
