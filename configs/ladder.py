@@ -6,6 +6,7 @@ The rungs come in the order of their gain per second. docs/training.md says whic
 from typing import Any, Literal, NamedTuple
 
 _LEAST_EPOCH, _MOST_EPOCH = 100, 400  # images; beyond these, a rung needs steps and not epochs
+_LEVEL_2_PIXELS_PER_SECOND = 1_300_000  # the time of that level comes on top of a rung's own
 
 
 class Rung(NamedTuple):
@@ -18,8 +19,11 @@ class Rung(NamedTuple):
     settings: dict[str, Any]  # by dotted key; a model takes those that it has
     has_larger_backbone: bool = False
 
-    def images_needed(self, training_images: int) -> int:
-        return self.epochs * min(max(training_images, _LEAST_EPOCH), _MOST_EPOCH)
+    def seconds_needed(self, training_images: int, pixels: int, has_level_2: bool) -> float:
+        """The time that its epochs take on two cores with AVX2, with an input of so many pixels."""
+        images = self.epochs * min(max(training_images, _LEAST_EPOCH), _MOST_EPOCH)
+        per_pixel = 1 / self.pixels_per_second + has_level_2 / _LEVEL_2_PIXELS_PER_SECOND
+        return images * pixels * per_pixel
 
 
 _ALL_BLOCKS = {

@@ -172,7 +172,9 @@ def _highest_rung(
         pixels, given = seconds * power.speed * rung.pixels_per_second, params.input.output_size
         fitting = backbone_class(params).fitting_size(_input_size(rung, train, pixels))
         size = fitting if given == "auto" else given
-        has_time = pixels / math.prod(size) >= rung.images_needed(len(train.records))
+        has_level_2 = auto_settings.finest_level(params, train, size) == 2
+        needed = rung.seconds_needed(len(train.records), math.prod(size), has_level_2)
+        has_time = needed <= seconds * power.speed
         if has_time and rung.gigabytes * math.prod(size) / 640**2 <= power.gigabytes:
             break
     return rung, size

@@ -198,7 +198,7 @@ def _from_data(params: Params, train: Split) -> Values:
         found[key] = value if found[key] == "auto" else found[key]
         return found[key]
 
-    divisor, levels = backbone.size_divisor, backbone.levels()
+    divisor = backbone.size_divisor
     size = choose("input.output_size", backbone.fitting_size(statistics.input_size(train)))
     if any(side % divisor for side in size):
         fault = f"input.output_size is {list(size)}, but the backbone needs multiples of {divisor}"
@@ -207,9 +207,7 @@ def _from_data(params: Params, train: Split) -> Values:
     small, usual, large = np.percentile(statistics.object_sides(train, size), [10, 50, 98])
     has_small_objects = usual < _LARGEST_TO_ENLARGE * math.sqrt(math.prod(size))
     choose("input.aug_mosaic_scale", _ENLARGING if has_small_objects else _SHRINKING)
-    # Level 2 makes a step half as long again, which a few small objects do not repay.
-    finest = int(np.clip(2 if small < (16 if usual < 20 else 7) else 3, levels[0], levels[-1]))
-    finest = choose("architecture.min_level", finest)
+    finest = choose("architecture.min_level", finest_level(params, train, size))
     anchor = choose("anchor.anchor_size", round(np.clip(1.5 * small / 2**finest, 3, 6)))
     # The coarsest level's anchors come within a factor of 2 of the large objects.
     coarsest = math.ceil(math.log2(large / 2 / anchor))
@@ -222,6 +220,16 @@ def _from_data(params: Params, train: Split) -> Values:
         found |= known.auto_settings(params)
     mean_objects = len(statistics.box_sides(train)) / len(train.records)
     return found | params.values_for(mean_objects) | params.limits_for(fitting_limit(max_objects))
+
+
+def finest_level(params: Params, train: Split, size: tuple[int, int]) -> int:
+    """What `architecture.min_level` stands for, with an input of that size."""
+    if params.architecture.min_level != "auto":
+        return params.architecture.min_level
+    small, usual = np.percentile(statistics.object_sides(train, size), [10, 50])
+    levels = backbone_class(params).levels()
+    # Level 2 makes a step half as long again, which a few small objects do not repay.
+    return int(np.clip(2 if small < (16 if usual < 20 else 7) else 3, levels[0], levels[-1]))
 
 
 def _suits_stretching(given: Input, train: Split, size: tuple[int, int]) -> bool:

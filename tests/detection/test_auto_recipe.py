@@ -78,6 +78,15 @@ def test_three_minutes_on_large_objects_go_to_a_resnet():
         assert choice.recipe == "retinanet.yaml"
 
 
+def test_the_time_that_level_2_takes_counts_against_a_rung():
+    def width(*overrides):
+        train = labelled(side=8, size=(256, 256), count=400)
+        choice = chosen("train.total_steps=90 minutes", *overrides, train=train)
+        return choice.params.retinanet_head.num_filters
+
+    assert (width(), width("architecture.min_level=3")) == (96, 128)
+
+
 def test_a_cpu_with_the_minutes_gets_what_a_gpu_gets_by_default():
     assert spending(20 * GPU.speed) == spending(None, GPU) != spending(None)
     assert spending(60) == spending(None)
