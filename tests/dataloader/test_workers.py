@@ -83,6 +83,7 @@ def test_examples_that_cannot_be_sent_are_loaded_on_threads_with_a_warning(caplo
     assert "Mine cannot be loaded in processes" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_a_message_when_a_worker_dies_and_then_resumes_exactly(shapes, tmp_path):
     class Killer(detection.Hook):
         def run(self, executor):

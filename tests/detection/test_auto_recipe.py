@@ -260,6 +260,7 @@ def test_more_cores_count_as_faster(monkeypatch):
     assert speeds == [0.5, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_run_says_its_choice_in_two_lines_and_resumes(shapes, tmp_path, caplog):
     tiny = recipes.read({}, [*small_overrides("mask_rcnn.yaml"), *SMALL_DINOV2])
     del tiny["resnet"]

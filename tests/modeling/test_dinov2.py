@@ -198,6 +198,7 @@ def test_rates_fall_with_depth_and_the_new_layers_learn_at_the_full_rate():
     assert [float(bias[0]) for bias in biases] == pytest.approx([*expected.values()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mask_rcnn.yaml", "faster_rcnn.yaml", "detr.yaml"])
 def test_the_other_detectors_train_and_predict_on_it(recipe):
     params = resolved(recipe, "architecture.backbone=dinov2", *SMALL_DINOV2)

@@ -122,6 +122,7 @@ def test_the_class_shortcut_reaches_the_anchors_over_its_features_and_no_others(
     assert not added[..., 0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", FINE_TUNING)
 def test_bfloat16_stays_close_to_float32(recipe):
     model = build(recipe, "architecture.precision=bfloat16")
