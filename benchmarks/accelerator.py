@@ -10,6 +10,7 @@ import argparse
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,24 +80,14 @@ def write_program(
     # Only the pixels are made from a seed, since boxes drawn at random would not be boxes.
     packed_batch = batch | {"images": seeded.packed(batch["images"], 0)}
     tensors = {name: tf.constant(seeded.unpacked(each)) for name, each in packed_batch.items()}
-    compiled = tf.function(update, autograph=False, jit_compile=True)
-    function = compiled.get_concrete_function(tensors)
-    stages = compiled.experimental_get_compiler_ir(tensors)
-    owners = {id(each.handle): each for each in (*function.variables, *model.network.variables)}
-    captured = [owners.get(id(each), each) for each in function.captured_inputs]
-    state = [seeded.packed(np.asarray(_read(x)), seed) for seed, x in enumerate(captured, 1)]
+    program, captured, text = lowered(update, tensors, model.network.variables)
+    state = [seeded.packed(value_of(each), seed) for seed, each in enumerate(captured, 1)]
     for each, value in zip(captured, state, strict=True):
         if isinstance(each, tf.Variable):
             each.assign(seeded.unpacked(value))
-    text = stages(stage="hlo")
-    # XLA pairs each changed variable's result with its argument, in the order of the results.
-    pairs = re.findall(r"\{(\d+)\}: \((\d+), ", text.partition("\n")[0])
-    program = {
-        "stablehlo": stages(stage="stablehlo_serialized"),
+    program |= {
         "batch": dict(sorted(packed_batch.items())),
         "state": state,
-        "values": sorted(function.structured_outputs),
-        "changed": [int(argument) for _, argument in pairs],
         "precision": model.precision,
         "on_cpu": _values_on_cpu(model, tensors) if checked else None,
     }
@@ -104,12 +95,33 @@ def write_program(
     return Program(find_loops(text), len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)))
 
 
-def _read(captured: tf.Tensor) -> tf.Tensor:
+def lowered(
+    function: Callable[[detection.Tensors], detection.Tensors],
+    batch: detection.Tensors,
+    variables: Iterable[tf.Variable],
+) -> tuple[dict[str, Any], list[Any], str]:
+    """The function as a program, the variables and constants that it takes, and its HLO."""
+    compiled = tf.function(function, autograph=False, jit_compile=True)
+    concrete = compiled.get_concrete_function(batch)
+    stages = compiled.experimental_get_compiler_ir(batch)
+    owners = {id(each.handle): each for each in (*concrete.variables, *variables)}
+    text = stages(stage="hlo")
+    # XLA pairs each changed variable's result with its argument, in the order of the results.
+    pairs = re.findall(r"\{(\d+)\}: \((\d+), ", text.partition("\n")[0])
+    program = {
+        "stablehlo": stages(stage="stablehlo_serialized"),
+        "values": sorted(concrete.structured_outputs),
+        "changed": [int(argument) for _, argument in pairs],
+    }
+    return program, [owners.get(id(each), each) for each in concrete.captured_inputs], text
+
+
+def value_of(captured: tf.Tensor) -> np.ndarray:
     """A function captures a variable's handle, but does not list it if it only asks its shape."""
     if captured.dtype != tf.resource:
-        return captured
+        return np.asarray(captured)
     dtype = captured._handle_data.shape_and_type[0].dtype
-    return tf.raw_ops.ReadVariableOp(resource=captured, dtype=dtype)
+    return np.asarray(tf.raw_ops.ReadVariableOp(resource=captured, dtype=dtype))
 
 
 def _values_on_cpu(model: detection.Model, batch: detection.Tensors) -> dict[str, float]:

@@ -5,11 +5,13 @@ import math
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
-from benchmarks import real_sets, search, tuning_sets
+from benchmarks import compiled_runs, compiled_training, portable, real_sets, search, tuning_sets
 from configs import recipes
 from dataloader import datasets, demo
+from dataloader.pipeline import Pipeline
 from tests.builders import small_overrides
 
 
@@ -58,3 +60,28 @@ def test_the_real_sets_table_has_the_runs_own_figures_and_is_not_measured_twice(
     real_sets.main()
     assert capsys.readouterr().out == table
     assert not metrics.exists()
+
+
+def test_portable_weights_are_rounded_to_bfloat16_and_stored_once(tmp_path):
+    exact = np.random.default_rng(0).normal(size=(30, 50)).astype(np.float32)
+    portable.save({"a": portable.Weights(exact), "b": portable.Weights(exact)}, tmp_path / "run")
+    np.testing.assert_allclose(portable.load(tmp_path / "run")["b"].read(), exact, rtol=2**-8)
+    assert len([*(tmp_path / "weights").iterdir()]) == 1
+
+
+@pytest.mark.slow
+def test_a_compiled_run_has_the_pipelines_batches_on_another_machine(shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    tiny = [each for each in small_overrides("retinanet.yaml") if each != "eval.every=0"]
+    run = compiled_runs.resolved(data, "cpu", "40 steps", tiny)
+    compiled_runs.write(run, tmp_path / "here/run.xz")
+    size = run.params.train.batch_size
+    batches = Pipeline(run.source.train, run.params.seed).training(size, position=3 * size)
+    expected = next(batches.as_numpy_iterator())
+    shutil.rmtree(data)
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    batch = compiled_training.training_batch(moved / "run.xz", 3)
+    assert list(batch) == sorted(expected)  # the order of the program's arguments
+    for key, values in batch.items():
+        assert values.dtype == expected[key].dtype
+        np.testing.assert_allclose(values, 1.0 * expected[key], atol=1 if key == "images" else 0)
