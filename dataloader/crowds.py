@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from configs.errors import log
 from dataloader.reading.reader import map_records
 from detection_fields.records import DataSet, Object, Record, Split
 
@@ -16,6 +17,30 @@ def as_objects(data: DataSet) -> DataSet:
 
 def split_as_objects(split: Split) -> Split:
     return split.with_records([_without_crowd_flags(record) for record in split.records])
+
+
+def is_dont_care(name: str) -> bool:
+    """KITTI's name for an ignore region, which other data sets and converted labels use too."""
+    return name.casefold() == "dontcare"
+
+
+def with_dont_care_ignored(data: DataSet) -> DataSet:
+    """The data with ignore regions in place of that class. The other classes keep their ids."""
+    declared = {name for split in data.splits.values() for name in split.category_ids}
+    if not (names := sorted(filter(is_dont_care, declared))):
+        return data
+    log.info("%s marks regions to ignore. To learn it as a class, rename it.", names[0])
+
+    def moved(record: Record) -> Record:
+        objects = tuple(each for each in record.objects if each.name not in names)
+        regions = (each for each in record.objects if each.name in names)
+        return replace(record, objects=objects, ignored=(*record.ignored, *regions))
+
+    def without_class(split: Split) -> Split:
+        ids = {name: id_ for name, id_ in split.category_ids.items() if name not in names}
+        return Split([*map(moved, split.records)], ids)
+
+    return replace(data, splits={name: without_class(each) for name, each in data.splits.items()})
 
 
 def with_ignored(record: Record, names: Iterable[str]) -> tuple[Object, ...]:

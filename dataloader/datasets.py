@@ -17,7 +17,7 @@ import filelock
 from configs import limits
 from configs.data import Place, Places, is_url, listed
 from configs.errors import InputError, as_input_error, log, some_of
-from dataloader import formats, identity
+from dataloader import crowds, formats, identity
 from dataloader.checks import dataset_warnings, label_repair
 from dataloader.reading import keypoints, model_labels
 from dataloader.reading.folder import Folder, Options, cache_folder, grouped
@@ -51,6 +51,8 @@ def read(
     is_one_of_several = len(paths) > 1 or (is_further and options.version > 1)
     read_one = _read_part if is_one_of_several else _read_one
     parts = [read_one(place, images_dir, format_, options) for place in paths]
+    if options.version > 1:
+        parts = [crowds.with_dont_care_ignored(part) for part in parts]
     data = _made_consistent(_join(parts, options.version)) if len(parts) > 1 else parts[0]
     data.problems.extend(dataset_warnings.find(data))
     return data

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from configs.errors import InputError
+from dataloader.crowds import is_dont_care
 from dataloader.reading import shapes
 from dataloader.reading.folder import read_lines
 from dataloader.reading.reader import (
@@ -38,7 +39,7 @@ class KittiReader(Reader):
         objects, ignored = list[Object](), list[Object]()
         for number, line in enumerate(read_lines(path), start=1):
             if instance := _object(line):
-                (ignored if instance.name.casefold() == "dontcare" else objects).append(instance)
+                (ignored if is_dont_care(instance.name) else objects).append(instance)
             elif line:
                 raise InputError(f"{path}, line {number}: '{line[:60]}' cannot be read. {_ROW}")
         return [replace(file_entry(path, objects), ignored=tuple(ignored))]

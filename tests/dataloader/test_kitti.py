@@ -3,6 +3,8 @@
 import pytest
 
 from configs.errors import InputError
+from dataloader import datasets
+from dataloader.reading.folder import Options
 from tests.dataloader.labelled_folders import boxes, problems, read
 
 CALIBRATION = "P0: " + " ".join(["7.07e+02"] * 12)
@@ -31,6 +33,17 @@ def test_dont_care_is_a_region_to_ignore_and_no_class(tmp_path):
     split = read(tmp_path, {"images/a.png": None, "labels/a.txt": row() + ignored}).splits["train"]
     assert (list(split.category_ids), split.class_counts()) == (["Car"], {"Car": 1})
     assert [region.box for region in split.records[0].ignored] == [(2, 40, 8, 50)]
+
+
+def test_dont_care_is_ignored_in_converted_labels_too_unless_a_run_began_with_it(tmp_path):
+    rows = "0 0.5 0.5 0.5 0.5\n1 0.25 0.25 0.5 0.5"
+    files = {"images/a.png": None, "labels/a.txt": rows, "classes.txt": "dontcare\nCar"}
+    split = read(tmp_path, files).splits["train"]
+    earlier = datasets.read(tmp_path, options=Options(version=1)).splits["train"]
+    assert earlier.class_counts() == {"dontcare": 1, "Car": 1}
+    assert split.category_ids == {"Car": earlier.category_ids["Car"]}
+    assert split.class_counts() == {"Car": 1}
+    assert [region.box for region in split.records[0].ignored] == [(10, 15, 30, 45)]
 
 
 def test_cvats_rows_have_a_score_and_may_have_spaces(tmp_path):
