@@ -25,22 +25,25 @@ def is_dont_care(name: str) -> bool:
 
 
 def with_dont_care_ignored(data: DataSet) -> DataSet:
-    """The data with ignore regions in place of that class. The other classes keep their ids."""
     declared = {name for split in data.splits.values() for name in split.category_ids}
-    if not (names := sorted(filter(is_dont_care, declared))):
-        return data
-    log.info("%s marks regions to ignore. To learn it as a class, rename it.", names[0])
+    if names := sorted(filter(is_dont_care, declared)):
+        log.info("%s marks regions to ignore. To learn it as a class, rename it.", names[0])
+    splits = {name: split_with_dont_care_ignored(split) for name, split in data.splits.items()}
+    return replace(data, splits=splits)
+
+
+def split_with_dont_care_ignored(split: Split) -> Split:
+    """The split with ignore regions in place of that class. The other classes keep their ids."""
+    if not (names := set(filter(is_dont_care, split.category_ids))):
+        return split
 
     def moved(record: Record) -> Record:
         objects = tuple(each for each in record.objects if each.name not in names)
         regions = (each for each in record.objects if each.name in names)
         return replace(record, objects=objects, ignored=(*record.ignored, *regions))
 
-    def without_class(split: Split) -> Split:
-        ids = {name: id_ for name, id_ in split.category_ids.items() if name not in names}
-        return Split([*map(moved, split.records)], ids)
-
-    return replace(data, splits={name: without_class(each) for name, each in data.splits.items()})
+    ids = {name: id_ for name, id_ in split.category_ids.items() if name not in names}
+    return Split([*map(moved, split.records)], ids)
 
 
 def with_ignored(record: Record, names: Iterable[str]) -> tuple[Object, ...]:

@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 from configs import data
 from configs.errors import InputError, as_input_error, log, some_of
 from configs.task import BUILT_IN_FIELDS, Task
+from dataloader import crowds
 from dataloader.formats import coco
 from dataloader.reading.folder import grouped, read_json
 from detection.data import splits
@@ -76,7 +77,7 @@ class _Pair:
 
     def __init__(self, truth_path: Path, results_path: Path) -> None:
         self._truth_path, self._results_path = truth_path, results_path
-        self.truth = coco.read_truth(truth_path)
+        self.truth = _with_dont_care_ignored(coco.read_truth(truth_path), truth_path)
         if _has_named_results(results_path):
             self.results = _read_named_results(results_path, self.truth, truth_path)
         else:
@@ -197,6 +198,23 @@ class _Pair:
         return some_of(
             dict.fromkeys(result[key] for result in self.results if result[key] not in ids)
         )
+
+
+def _with_dont_care_ignored(truth: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Each such region becomes a crowd of every other class, as it is in training and in `eval`."""
+    ignored = {entry["id"] for entry in truth["categories"] if crowds.is_dont_care(entry["name"])}
+    if not ignored:
+        return truth
+    log.info("DontCare marks regions to ignore in %s. To score it as a class, rename it.", path)
+    categories = [entry for entry in truth["categories"] if entry["id"] not in ignored]
+    objects = [entry for entry in truth["annotations"] if entry["category_id"] not in ignored]
+    regions = [
+        entry | {"category_id": category["id"], "iscrowd": True}
+        for entry in truth["annotations"]
+        if entry["category_id"] in ignored
+        for category in categories
+    ]
+    return truth | {"categories": categories, "annotations": objects + regions}
 
 
 def _complete(result: dict[str, Any], mask_size: list[int | None] | None) -> None:

@@ -119,6 +119,20 @@ def test_a_run_with_nothing_to_learn_does_not_start(objects, classes, message, t
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("override", ["seed=0", SETTING])
+def test_dont_care_in_the_validation_file_is_a_region_to_ignore(override, tmp_path):
+    data = write(tmp_path / "data", [CAT], [CAT])
+    annotations = [{"image_id": 2, "bbox": [1, 1, 20, 20]} | each for each in (CAT, DOG)]
+    categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "DontCare"}]
+    truth = tmp_path / "truth/a.json"
+    write_coco(truth, [[], []], annotations=annotations, categories=categories)
+    found = splits.read(toy(override, f"eval.val_json_file={truth}"), data, detection.Task())
+    val = found.evaluated["val"]
+    assert "DontCare" not in found.classes
+    assert val.class_counts() == {"cat": 1}
+    assert [len(record.ignored) for record in val.records] == [0, 1]
+
+
 def test_crowds_that_count_as_objects_can_be_learnt(tmp_path, caplog):
     params = toy("input.skip_crowd_during_training=false")
     found = splits.read(params, write(tmp_path, [CROWD], [CAT]), detection.Task())

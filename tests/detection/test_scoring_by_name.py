@@ -92,6 +92,13 @@ def test_two_ids_of_one_name_are_one_class(score, caplog):
     assert "several ids for cat" in caplog.text
 
 
+def test_dont_care_is_no_class_and_a_result_in_it_is_no_mistake(score):
+    region, found = {"category_id": 6}, {"a.jpg": 0, "b.jpg": 1}
+    metrics = score(["a.jpg", "b.jpg"], found, region, [{"id": 6, "name": "DontCare"}])
+    assert metrics["per_class"] == {"dog": None, "cat": pytest.approx(1)}
+    assert metrics["AP"] == pytest.approx(1)
+
+
 def test_predict_and_score_give_the_metrics_of_the_run(trained, shapes, tmp_path):
     line = ["predict", trained.model_dir, shapes / "val", "--out", tmp_path, "--min_score", 0]
     assert cli.main(list(map(str, line))) == 0
