@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataloader.images import SUFFIXES
+
 
 class Weights(NamedTuple):
     """An array of float32 that comes back rounded to bfloat16, which takes a third of the space."""
@@ -25,7 +27,7 @@ def save(contents: dict[str, Any], path: Path) -> None:
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, Path) and value.suffix in (".jpg", ".jpeg", ".png"):
+            if isinstance(value, Path) and value.suffix.lower() in SUFFIXES:
                 return stored("images", value.read_bytes(), value.suffix), None
             if isinstance(value, Weights):
                 halves = ((value.array.ravel().view("<u4") + 0x8000) >> 16).astype("<u2")

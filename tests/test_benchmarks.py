@@ -62,6 +62,15 @@ def test_the_real_sets_table_has_the_runs_own_figures_and_is_not_measured_twice(
     assert not metrics.exists()
 
 
+@pytest.mark.parametrize("name", ["a.png", "IMG_1.JPG", "scan.tif"])
+def test_an_image_moves_with_its_portable_folder(name, tmp_path):
+    (image := tmp_path / name).write_bytes(b"pixels")
+    portable.save({"image": image}, tmp_path / "here/run")
+    image.unlink()
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    assert portable.load(moved / "run")["image"].read_bytes() == b"pixels"
+
+
 def test_portable_weights_are_rounded_to_bfloat16_and_stored_once(tmp_path):
     exact = np.random.default_rng(0).normal(size=(30, 50)).astype(np.float32)
     portable.save({"a": portable.Weights(exact), "b": portable.Weights(exact)}, tmp_path / "run")
