@@ -211,10 +211,15 @@ def _on_training_longer(run: "Run") -> list[str]:
         return [f"{name} was measured too rarely to show a trend. To train longer:", longer]
     before, last = max(earlier, key=lambda step: sign * scores[step]), max(scores)
     figures = f"{scores[before]:.3f} at step {before}, {scores[last]:.3f} at step {last}"
-    if sign * (scores[last] - scores[before]) <= _NOISE * abs(scores[before]):
-        return [f"{name} had levelled off: {figures}. More labelled images may help."]
-    trend = "rising" if sign > 0 else "falling"
-    return [f"{name} was still {trend}: {figures}. To train longer:", longer]
+    gain, noise = sign * (scores[last] - scores[before]), _NOISE * abs(scores[before])
+    if gain > noise:
+        trend = "rising" if sign > 0 else "falling"
+        return [f"{name} was still {trend}: {figures}. To train longer:", longer]
+    level = f"{name} had levelled off: {figures}. More labelled images may help."
+    if gain < -noise or run.last_step < int(run.params.train.total_steps):
+        return [level]
+    # A schedule's last, low rates flatten the curve, even of a run that was far too short.
+    return [f"{level} So may a longer run:", longer]
 
 
 def _next_command(run: "Run") -> list[str]:

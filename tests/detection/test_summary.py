@@ -25,7 +25,7 @@ def summary_of(scores, *overrides, split="val", metric="AP"):
     [
         ({50: 0.3, 75: 0.4, 100: 0.45}, "still rising: 0.400 at step 75, 0.450 at step 100", True),
         ({75: 0.4, 99: 0.45, 100: 0.45}, "still rising: 0.400 at step 75", True),
-        ({75: 0.4, 100: 0.402}, "levelled off: 0.400 at step 75, 0.402 at step 100", False),
+        ({75: 0.4, 100: 0.402}, "levelled off: 0.400 at step 75, 0.402 at step 100", True),
         ({50: 0.5, 75: 0.4, 100: 0.45}, "levelled off: 0.500 at step 50", False),
         ({0: 0.0, 100: 0.45}, "too rarely to show a trend", True),
     ],
@@ -35,6 +35,12 @@ def test_the_summary_says_whether_ap_was_still_rising(scores, verdict, advises_l
     assert verdict in text
     longer = "train --config 'my run/params.yaml' --model_dir 'my run' --set train.total_steps=200"
     assert (longer in text) == advises_longer
+
+
+def test_a_run_that_levels_off_before_its_schedule_ends_is_not_told_to_go_on():
+    text = summary_of({75: 0.4, 100: 0.402}, "train.total_steps=400")
+    assert "levelled off" in text
+    assert "detection train" not in text
 
 
 def test_a_loss_on_another_set_improves_by_falling():
