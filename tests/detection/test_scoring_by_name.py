@@ -99,6 +99,29 @@ def test_dont_care_is_no_class_and_a_result_in_it_is_no_mistake(score):
     assert metrics["AP"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize("key", ["segmentation", "keypoints", "corners"])
+def test_dont_care_with_only_a_box_is_ignored_by_the_other_metrics_too(key, tmp_path):
+    def entry(k, **more):
+        x = 10 * k
+        outline = [x, 0, x + 8, 0, x + 8, 8, x, 8]
+        forms = {"segmentation": [outline], "keypoints": [x + 4, 4, 2], "corners": outline}
+        return {"image_id": 1, "category_id": 1, "bbox": box(k), key: forms[key]} | more
+
+    truth = {
+        "images": [{"id": 1, "file_name": "a.jpg", "height": 8, "width": 40}],
+        "annotations": [entry(0), {"image_id": 1, "category_id": 2, "bbox": box(2)}],
+        "categories": [
+            {"id": 1, "name": "cat", "keypoints": ["nose"]},
+            {"id": 2, "name": "DontCare"},
+        ],
+    }
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    (tmp_path / "found.json").write_text(json.dumps([entry(0, score=0.5), entry(2, score=0.9)]))
+    metrics = detection.score(tmp_path / "truth.json", tmp_path / "found.json")
+    found = [value for name, value in metrics.items() if name.endswith("AP")]
+    assert found == pytest.approx([1, 1])
+
+
 def test_predict_and_score_give_the_metrics_of_the_run(trained, shapes, tmp_path):
     line = ["predict", trained.model_dir, shapes / "val", "--out", tmp_path, "--min_score", 0]
     assert cli.main(list(map(str, line))) == 0
