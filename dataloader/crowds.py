@@ -24,18 +24,17 @@ def is_dont_care(name: str) -> bool:
     return name.casefold() == "dontcare"
 
 
-def with_dont_care_ignored(data: DataSet) -> DataSet:
-    declared = {name for split in data.splits.values() for name in split.category_ids}
-    if names := sorted(filter(is_dont_care, declared)):
-        log.info("%s marks regions to ignore. To learn it as a class, rename it.", names[0])
-    splits = {name: split_with_dont_care_ignored(split) for name, split in data.splits.items()}
-    return replace(data, splits=splits)
+def with_dont_care_ignored(splits: dict[str, Split], version: int) -> dict[str, Split]:
+    """Ignore regions take that class's place, unless a run began with it under data version 1."""
+    declared = {name for split in splits.values() for name in split.category_ids}
+    if version < 2 or not (names := set(filter(is_dont_care, declared))):
+        return splits
+    log.info("%s marks regions to ignore. To learn it as a class, rename it.", min(names))
+    return {name: _with_classes_ignored(split, names) for name, split in splits.items()}
 
 
-def split_with_dont_care_ignored(split: Split) -> Split:
-    """The split with ignore regions in place of that class. The other classes keep their ids."""
-    if not (names := set(filter(is_dont_care, split.category_ids))):
-        return split
+def _with_classes_ignored(split: Split, names: set[str]) -> Split:
+    """The other classes keep their ids."""
 
     def moved(record: Record) -> Record:
         objects = tuple(each for each in record.objects if each.name not in names)

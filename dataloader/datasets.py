@@ -51,8 +51,10 @@ def read(
     is_one_of_several = len(paths) > 1 or (is_further and options.version > 1)
     read_one = _read_part if is_one_of_several else _read_one
     parts = [read_one(place, images_dir, format_, options) for place in paths]
-    if options.version > 1:
-        parts = [crowds.with_dont_care_ignored(part) for part in parts]
+    parts = [
+        replace(part, splits=crowds.with_dont_care_ignored(part.splits, options.version))
+        for part in parts
+    ]
     data = _made_consistent(_join(parts, options.version)) if len(parts) > 1 else parts[0]
     data.problems.extend(dataset_warnings.find(data))
     return data

@@ -191,8 +191,8 @@ def read(
         evaluated[name] = with_near_copies_marked(split, data.problems)
     if params.eval.val_json_file:
         val = _relabelled(evaluated["val"], params, Options.from_settings(where, lineage.version))
-        train = _with_class_names(train, val.category_ids)
-        train, evaluated["val"] = (_without_dont_care(split, lineage) for split in (train, val))
+        both = {"train": _with_class_names(train, val.category_ids), "val": val}
+        train, evaluated["val"] = crowds.with_dont_care_ignored(both, lineage.version).values()
     val = evaluated["val"]
     if params.eval.train_samples:
         evaluated["train_sample"] = train.sample(params.eval.train_samples)
@@ -281,7 +281,8 @@ def validation(params: Params, lineage: Lineage) -> Split:
     split = for_evaluation(open_data(where.val_path, *options, is_further=True), where.val_path)
     if params.eval.val_json_file:
         split = _relabelled(split, params, Options.from_settings(where, lineage.version))
-    return _without_dont_care(split, lineage).sample(params.eval.eval_samples)
+        split = crowds.with_dont_care_ignored({"val": split}, lineage.version)["val"]
+    return split.sample(params.eval.eval_samples)
 
 
 def to_score(data: DataSet, path: str, name: str | None, models: Sequence[Provenance]) -> Split:
@@ -379,11 +380,6 @@ def _relabelled(split: Split, params: Params, options: Options) -> Split:
     else:
         split = coco.relabelled(split, Path(json_file), options)
     return crowds.split_as_objects(split) if params.input.crowds_as_objects else split
-
-
-def _without_dont_care(split: Split, lineage: Lineage) -> Split:
-    """`eval.val_json_file` may bring that class in after the data has been read."""
-    return crowds.split_with_dont_care_ignored(split) if lineage.version > 1 else split
 
 
 def _choose_classes(params: Params, train: Split, val: Split, path: object) -> tuple[Input, Split]:

@@ -120,7 +120,8 @@ def test_a_run_with_nothing_to_learn_does_not_start(objects, classes, message, t
 
 
 @pytest.mark.parametrize("override", ["seed=0", SETTING])
-def test_dont_care_in_the_validation_file_is_a_region_to_ignore(override, tmp_path):
+def test_dont_care_in_the_validation_file_is_a_region_to_ignore(override, tmp_path, caplog):
+    caplog.set_level("INFO")
     data = write(tmp_path / "data", [CAT], [CAT])
     annotations = [{"image_id": 2, "bbox": [1, 1, 20, 20]} | each for each in (CAT, DOG)]
     categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "DontCare"}]
@@ -129,6 +130,7 @@ def test_dont_care_in_the_validation_file_is_a_region_to_ignore(override, tmp_pa
     found = splits.read(toy(override, f"eval.val_json_file={truth}"), data, detection.Task())
     val = found.evaluated["val"]
     assert "DontCare" not in found.classes
+    assert caplog.text.count("DontCare marks regions to ignore") == 1
     assert val.class_counts() == {"cat": 1}
     assert [len(record.ignored) for record in val.records] == [0, 1]
 
