@@ -129,14 +129,12 @@ def image_sizes(split: Split) -> np.ndarray:
 
 def object_sides(split: Split, size: tuple[int, int] | np.ndarray | None = None) -> np.ndarray:
     """The root of each box's area; with `size`, once its image is fitted into that."""
-    return np.sqrt(box_sides(split).prod(axis=1)) * _scales(split, size)
+    return np.sqrt(split.box_sides.prod(axis=1)) * _scales(split, size)
 
 
 def box_sides(split: Split, size: tuple[int, int] | np.ndarray | None = None) -> np.ndarray:
     """[objects, 2], height and width; with `size`, once the image is fitted into that."""
-    boxes = (instance.box for record in split.records for instance in record.objects)
-    sides = np.array([(y1 - y0, x1 - x0) for y0, x0, y1, x1 in boxes], float).reshape(-1, 2)
-    return sides * _scales(split, size)[:, None]
+    return split.box_sides * _scales(split, size)[:, None]
 
 
 def _scales(split: Split, size: tuple[int, int] | np.ndarray | None) -> np.ndarray:

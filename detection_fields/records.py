@@ -1,6 +1,7 @@
 """The one form that every format is read into."""
 
 import contextlib
+import functools
 import gc
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -103,6 +104,12 @@ class Record:
 class Split:
     records: Sequence[Record]
     category_ids: dict[str, Id]  # every class that the labels declare, by name
+
+    @functools.cached_property
+    def box_sides(self) -> np.ndarray:
+        """[objects, 2], height and width. Choosing a run's settings asks for them many times."""
+        boxes = (instance.box for record in self.records for instance in record.objects)
+        return np.array([(y1 - y0, x1 - x0) for y0, x0, y1, x1 in boxes], float).reshape(-1, 2)
 
     def with_records(self, records: Sequence[Record]) -> Self:
         return replace(self, records=records)
