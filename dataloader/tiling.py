@@ -45,7 +45,7 @@ def suitable_size(split: Split, input_size: Size | None) -> Size | None:
         return None
     whole = statistics.object_sides(split, input_size) if input_size else whole
     # Nine in ten objects should span no more than half a tile, and nothing is enlarged.
-    longest = np.percentile(statistics.box_sides(split).max(axis=1), 90)
+    longest = np.percentile(split.box_sides.max(axis=1), 90)
     scale = min((wanted / np.percentile(sides, [10, 50])).max(), shape.min() / 2 / longest, 1)
     largest = statistics.image_sizes(split).max(axis=0)
     height, width = np.maximum(np.minimum(np.round(shape / scale / 32) * 32, largest), 32)

@@ -218,7 +218,7 @@ def _from_data(params: Params, train: Split) -> Values:
     choose("input.max_num_instances", max(max_objects, for_mosaics))
     for known in known_backbones(params):
         found |= known.auto_settings(params)
-    mean_objects = len(statistics.box_sides(train)) / len(train.records)
+    mean_objects = len(train.box_sides) / len(train.records)
     return found | params.values_for(mean_objects) | params.limits_for(fitting_limit(max_objects))
 
 
