@@ -138,9 +138,15 @@ def require(origin: str | os.PathLike[str]) -> ModelFolder:
     if str(origin).startswith(hub.PREFIX):
         hub.download(str(origin), _CONFIG)  # if it is the file that is missing, this says so
         raise InputError(f"{origin} is no DETR or D-FINE, the detectors that we read from the hub.")
-    if Path(origin, _CONFIG).expanduser().is_file():
+    folder = Path(origin).expanduser()
+    if (folder / _CONFIG).is_file():
         raise InputError(f"{origin} is no DETR or D-FINE, the two that we read from transformers.")
-    fault = "holds no model" if Path(origin).exists() else "does not exist"
+    if (folder / model_folder.SETTINGS).is_file() and (folder / "checkpoints").is_dir():
+        raise InputError(
+            f"{origin} is a run that has no model yet. "
+            f"If it was stopped, run its command again with --model_dir {origin} to resume it."
+        )
+    fault = "holds no model" if folder.exists() else "does not exist"
     raise InputError(f"{origin} {fault}. Give a run's folder, or the model/ folder in one.")
 
 

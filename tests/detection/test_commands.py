@@ -167,6 +167,7 @@ def test_a_model_of_a_users_class_runs_its_code_only_with_consent(
             "another --model_dir",
         ),
         ("eval empty --data boxes", "empty holds no model"),
+        ("eval stopped --data boxes", "run its command again with --model_dir stopped"),
         ("predict absent boxes --out out", "absent does not exist"),
         ("predict absent boxes", "absent does not exist"),
         ("predict absent boxes --out out --tile 3", "--tile cannot be 3"),
@@ -177,6 +178,8 @@ def test_a_model_of_a_users_class_runs_its_code_only_with_consent(
 )
 def test_bad_input_gets_one_message_before_tensorflow_loads(arguments, message, tmp_path):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "stopped/checkpoints").mkdir(parents=True)
+    (tmp_path / "stopped/params.yaml").write_text("type: retinanet")
     write_coco(tmp_path / "boxes/a.json", [[[1, 1, 9, 9]]] * 2)
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
     result = command(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
