@@ -76,6 +76,7 @@ def test_fcos_passes_the_checks_and_gets_all_that_a_detector_gets(copied, shapes
     assert detection.export(run.model_dir, "onnx", tmp_path / "fcos.onnx").is_file()
 
 
+@pytest.mark.slow
 def test_text_lines_are_trained_judged_kept_and_resumed_like_boxes(
     copied, tmp_path, caplog, capsys
 ):

@@ -46,11 +46,13 @@ def five_bands(trained, once):
     )
 
 
+@pytest.mark.slow
 def test_objects_that_show_only_in_the_fifth_band_are_learnt(five_bands):
     assert five_bands.metrics["AP50"] > 0.9
     assert five_bands.params.input.pixel_format.layout == ("uint16", 5)
 
 
+@pytest.mark.slow
 def test_files_and_arrays_give_the_same_detections_and_a_visible_drawing(five_bands, tmp_path):
     path, model = f"{five_bands.params.data.path}/val/0.tif", detection.load(five_bands.model_dir)
     found, pixels = model.predict(path), tifffile.imread(path)
@@ -63,6 +65,7 @@ def test_files_and_arrays_give_the_same_detections_and_a_visible_drawing(five_ba
         model.predict(np.zeros((9, 9, 3), np.uint8))
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_the_same_run_with_its_range_left_open(five_bands, caplog):
     unset = dict.fromkeys(
         f"input.{key}" for key in ("channels", "pixel_range", "pixel_type", "num_bands")

@@ -64,6 +64,7 @@ class ReplicasAgree(detection.Hook):
                 np.testing.assert_array_equal(first.numpy(), other.numpy(), err_msg=variable.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule", ["type: adamw, weight_decay: 0.5", "type: adam, muon_variables: '.*kernel:0'"]
 )

@@ -144,6 +144,7 @@ def test_a_run_of_an_earlier_release_resumes_on_its_own_split(names):
     assert (run.last_step, run.params.data.hold_out, scored()) == (2, "position", names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("val_data", [None, "data"])
 @pytest.mark.parametrize("is_listed", [True, False])
 def test_a_run_validates_on_nothing_that_its_starting_model_trained_on(is_listed, val_data, names):

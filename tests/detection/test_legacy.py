@@ -168,6 +168,7 @@ def test_mode_eval_follows_a_run_to_its_end(shapes, tmp_path):
     assert scored[-1]["AP"] == pytest.approx(run.metrics["AP"])
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket_and_resumes_from_it(shapes, tmp_path):
     """`ram://` is a file system that only `tf.io.gfile` can reach, as a bucket is."""
     assert main("inspect", shapes, "--to_tfrecord", "ram://data") == 0

@@ -124,6 +124,7 @@ def test_wrong_detections_are_refused(model):
         detector.predict(image, tile=True)
 
 
+@pytest.mark.slow
 def test_loading_a_model_imports_nothing_of_exports_checkpoints_or_held_out_data(trained):
     code = "import sys, detection; detection.load(sys.argv[1]); print(*sys.modules)"
     line = [sys.executable, "-c", code, trained.model_dir]

@@ -59,6 +59,7 @@ def tiled(shapes, once):
     return once("tiled", lambda folder: detection.train(params, shapes, folder))
 
 
+@pytest.mark.slow
 def test_validation_eval_and_predict_give_the_same_whole_images(tiled, shapes, capsys):
     stored = json.loads((tiled.model_dir / "predictions.json").read_text())
     record = datasets.read(shapes).splits["val"].records[-1]
@@ -73,6 +74,7 @@ def test_validation_eval_and_predict_give_the_same_whole_images(tiled, shapes, c
     assert json.loads(capsys.readouterr().out)["AP50"] == pytest.approx(tiled.metrics["AP50"])
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_with_other_tiles(tiled):
     with pytest.raises(detection.InputError, match=r"input.tile was \[80, 100\] and is 'off'"):
         detection.train(tiled.params.replace({"input.tile": "off"}), model_dir=tiled.model_dir)
@@ -100,6 +102,7 @@ def test_masks_are_learnt_on_tiles_and_an_export_tiles_too(shapes, tmp_path, cap
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "advice"),
     [({}, "--per_tile"), ({"input_size": (128, 160), "per_tile": True}, "--input_size 80 100")],

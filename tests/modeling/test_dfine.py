@@ -102,6 +102,7 @@ def test_every_stage_regresses_to_the_matches_of_all_and_classifies_by_its_own()
     assert {name: float(losses[name]) for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_prediction_merges_the_branches_of_each_repvgg_block():
     model = detection.DFINE(resolved("dfine.yaml"))
 

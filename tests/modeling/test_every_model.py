@@ -72,6 +72,7 @@ def test_awkward_images_give_finite_losses_and_gradients(recipe, objects, has_po
     assert (losses.get("box_loss", losses.get("rpn_box_loss")) > 0) == has_positives
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_odd_sizes_and_every_option_of_the_layers(recipe):
     heads = ["rpn_head", "frcnn_head", "mrcnn_head"] if "rcnn" in recipe else ["retinanet_head"]
