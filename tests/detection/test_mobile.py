@@ -11,6 +11,7 @@ import threading
 import zipfile
 
 import numpy as np
+import pycocotools.mask
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
@@ -89,6 +90,13 @@ def phone(once):
     return once("phone", make)
 
 
+@pytest.fixture(scope="module")
+def exact(phone, once):
+    """The same run in float32. Runtimes round int8 differently, which moves a box by a pixel."""
+    run, *_ = phone
+    return once("exact", lambda folder: detection.export(run, "mediapipe", folder / "b.tflite"))
+
+
 def at_input_size(split, folder):
     photos = [folder / f"{number}.png" for number in range(4)]
     for photo, record in zip(photos, split.records, strict=False):
@@ -102,24 +110,42 @@ def order(entry):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_mediapipe_finds_what_the_model_does(phone, tmp_path):
+def test_mediapipe_finds_what_the_model_does(phone, exact, tmp_path):
     run, file, val = phone
     assert run.metrics["AP"] > 0.3
     assert "étoile <b>" in val.category_ids
     # The graph loses nothing. Rounding to int8 costs this briefly trained model up to 0.015.
-    exact = detection.export(run.model_dir, "mediapipe", tmp_path / "b.tflite", precision="float32")
     for exported, tolerance in ((exact, 0.001), (file, 0.02)):
         ap = detection.evaluate(exported, run.params.data.path)["AP"]
         assert ap == pytest.approx(run.metrics["AP"], abs=tolerance)
     # At the file's own size no resizing differs. MediaPipe cuts its boxes down to whole pixels.
-    photos, model = at_input_size(val, tmp_path), detection.load(file)
-    for photo, theirs in peers.in_mediapipe(file, photos).items():
+    photos, model = at_input_size(val, tmp_path), detection.load(exact)
+    for photo, theirs in peers.in_mediapipe(exact, photos).items():
         ours = model.predict(photo, min_score=0.3).entries()
         pairs = zip(*(sorted(side, key=order) for side in (ours, theirs)), strict=False)
         assert 0 < len(ours) == sum(entry["score"] >= 0.3 for entry in theirs)
         for entry, other in pairs:
             assert entry["category"] == other["category"]
             assert entry["bbox"] == pytest.approx(other["bbox"], abs=1.01)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_mediapipe_runs_the_int8_file_within_the_limits_of_the_exports_check(phone, tmp_path):
+    _, file, val = phone
+    model, matched = detection.load(file), []
+    for photo, theirs in peers.in_mediapipe(file, at_input_size(val, tmp_path)).items():
+        matched += [
+            any(
+                other["category"] == entry["category"]
+                and abs(other["score"] - entry["score"]) <= 0.15
+                and pycocotools.mask.iou([entry["bbox"]], [other["bbox"]], [False]).item() >= 0.6
+                for other in theirs
+            )
+            for entry in model.predict(photo, min_score=0.4).entries()
+        ]
+    assert len(matched) >= 4
+    assert np.mean(matched) >= 0.9
 
 
 @pytest.mark.slow
@@ -212,11 +238,11 @@ def site(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_the_web_page_shows_what_python_finds(phone, site, tmp_path):
+def test_the_web_page_shows_what_python_finds(phone, exact, site, tmp_path):
     _, file, val = phone
     # At the file's own size, since the browser resizes with WebGL and Python with OpenCV.
     photos = at_input_size(val, tmp_path)
-    expected, abroad = peers.in_mediapipe(file, photos), []
+    expected, abroad = peers.in_mediapipe(exact, photos), []
     flags = [flag for flag in QUIET_CHROMIUM if flag != "--disable-gpu"]
     flags += ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
     flags += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
@@ -225,7 +251,7 @@ def test_the_web_page_shows_what_python_finds(phone, site, tmp_path):
         page = browser.new_page()
         page.route(lambda url: not url.startswith(site), lambda route: abroad.append(route.abort()))
         page.goto(site)
-        page.set_input_files("#model", file)
+        page.set_input_files("#model", exact)
         expect(page.locator("#photo")).to_be_enabled(timeout=60_000)
         for photo in photos:
             page.evaluate("document.getElementById('status').textContent = ''")
@@ -237,6 +263,10 @@ def test_the_web_page_shows_what_python_finds(phone, site, tmp_path):
                 for each in wanted
             ]
         assert sum(entry["score"] >= 0.4 for found in expected.values() for entry in found) >= 4
+
+        page.evaluate("document.getElementById('found').replaceChildren()")
+        page.set_input_files("#model", file)  # the int8 file, on the last photograph
+        expect(page.locator("#found")).to_contain_text(wanted[0]["category"], timeout=60_000)
         page.click("#camera")
         expect(page.locator("#canvas")).to_have_attribute("width", "640", timeout=60_000)
     assert abroad == []
