@@ -8,7 +8,8 @@ import detection
 from configs.training import LearningRate
 from detection.storage.run_folder import RunFolder
 from detection.training import lengths
-from detection.training.hooks.logs import Forecast
+from detection.training.hooks import Progress
+from detection.training.hooks.logs import Forecast, ProgressBar
 from modeling.optimizers import Schedule
 from tests.builders import assert_same_weights, journal, small, toy
 from tests.detection.fake_step import fake_step
@@ -102,3 +103,17 @@ def test_a_long_run_says_once_how_long_it_will_take(total, said, caplog):
         if hook.is_due(executor):
             hook.run(executor)
     assert [said in message for message in caplog.messages] == ([True] if said else [])
+
+
+def test_an_evaluation_just_after_resuming_does_not_inflate_the_time_left(caplog):
+    hook, params = ProgressBar(), SimpleNamespace(train=SimpleNamespace(samples_per_step=2))
+    progress = Progress(step=998, seconds=998, step_seconds=998, values={"total_loss": 1.0})
+    executor = SimpleNamespace(
+        progress=progress, params=params, total_steps=2000, outcome=None, done=False
+    )
+    hook.begin(executor)
+    for evaluation in (0, 100):  # seconds, and a step takes one
+        progress.step, progress.step_seconds = progress.step + 1, progress.step_seconds + 1
+        progress.seconds += 1 + evaluation
+        hook.run(executor)
+    assert caplog.messages[-1].endswith(" 0:18:20 left")  # 1,000 steps and one more evaluation

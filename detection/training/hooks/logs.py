@@ -125,11 +125,13 @@ class ProgressBar(Hook):
         self._loss = _running_mean(self._loss, progress.values["total_loss"])
         text = f"step {progress.step}/{total}  loss {self._loss:.3f}"
         if self._first is None:  # the first step is slow, and says nothing of the rest
-            self._first = progress.step, progress.seconds
+            self._first = progress.step, progress.step_seconds
         else:
             self._step_time = _running_mean(self._step_time, took / steps)
-            overall = (progress.seconds - self._first[1]) / (progress.step - self._first[0])
-            left = datetime.timedelta(seconds=round((total - progress.step) * overall))
+            in_steps = (progress.step_seconds - self._first[1]) / (progress.step - self._first[0])
+            in_hooks = (progress.seconds - progress.step_seconds) / progress.step
+            seconds = (total - progress.step) * (in_steps + in_hooks)
+            left = datetime.timedelta(seconds=round(seconds))
             text += f"  {train.samples_per_step / self._step_time:.1f} images/s  {left} left"
         self._bar.update(self._task, description=text, completed=progress.step, total=total)
         is_time = progress.seconds >= self._printed_at + terminal.SECONDS_BETWEEN_LINES
