@@ -114,6 +114,8 @@ def choose(params: Params, data: Splits, power: Power) -> Choice:
     rung, size = _highest_rung(rungs, params, train, seconds, power)
     small = np.percentile(statistics.object_sides(train, size), 10)
     reasons.append(f"{seconds / 60:g} minutes on these devices are best spent on {rung.title}")
+    if _has_length(asked) and math.isinf(lengths.time_limit(params.train.total_steps)):
+        reasons.append("that default budget picks the model unless --minutes sets the length")
     reasons.append(f"at this size nine in ten objects are {small:.0f} pixels across or more")
 
     candidate = by_backbone[rung.backbone]

@@ -49,6 +49,13 @@ def test_the_backbone_follows_the_time_and_the_device(length, speed, recipe):
     assert chosen(f"train.total_steps={length}", power=hardware.Power(speed)).recipe == recipe
 
 
+@pytest.mark.parametrize(
+    ("length", "is_told"), [("auto", False), ("5 minutes", False), ("300 epochs", True), (9, True)]
+)
+def test_a_length_that_is_no_time_is_told_that_the_default_budget_picks_the_model(length, is_told):
+    assert ("default budget" in " ".join(chosen(f"train.total_steps={length}").reasons)) == is_told
+
+
 def spending(minutes, power=TWO_CORES, *overrides):
     """The backbone's weights, the input's height, the head's width and whether block 0 trains."""
     length = f"train.total_steps={minutes} minutes" if minutes else "seed=0"
